@@ -1,0 +1,6 @@
+//! From a [`model::Recording`] to a [`report::Report`], with no system call and no clock.
+#![forbid(unsafe_code)]
+
+pub mod model;
+pub mod report;
+pub mod text;

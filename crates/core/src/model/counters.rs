@@ -1,0 +1,76 @@
+//! Named numbers that remember where they were read.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+
+/// The name of a counter or setting. Borrowed where the collector knows it in advance.
+pub type Name = Cow<'static, str>;
+
+/// Where a fact was read, as evidence cites it: `netlink: link statistics` or `ticket.txt:14`.
+pub type Origin = Cow<'static, str>;
+
+/// Settings by name: sysctls in dotted form, with whitespace runs folded to one space.
+pub type Settings = BTreeMap<Name, String>;
+
+/// One reading of a group of ever-growing counters.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Counters {
+    #[serde(skip_serializing_if = "is_default")]
+    origin: Origin,
+    #[serde(skip_serializing_if = "is_default")]
+    values: BTreeMap<Name, u64>,
+    /// Origins of the counters that do not share the group's.
+    #[serde(skip_serializing_if = "is_default")]
+    origins: BTreeMap<Name, Origin>,
+}
+
+impl Counters {
+    pub fn new(origin: impl Into<Origin>) -> Self {
+        Self { origin: origin.into(), ..Self::default() }
+    }
+
+    pub fn from_values<N: Into<Name>>(
+        origin: impl Into<Origin>,
+        values: impl IntoIterator<Item = (N, u64)>,
+    ) -> Self {
+        let values = values.into_iter().map(|(name, value)| (name.into(), value)).collect();
+        Self { values, ..Self::new(origin) }
+    }
+
+    pub fn set(&mut self, name: impl Into<Name>, value: u64) {
+        self.values.insert(name.into(), value);
+    }
+
+    /// Sets a counter that was read somewhere else than the rest of the group.
+    pub fn set_from(&mut self, name: impl Into<Name>, value: u64, origin: impl Into<Origin>) {
+        let name = name.into();
+        self.origins.insert(name.clone(), origin.into());
+        self.values.insert(name, value);
+    }
+
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.values.get(name).copied()
+    }
+
+    pub fn origin_of(&self, name: &str) -> &str {
+        self.origins.get(name).unwrap_or(&self.origin)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.values.iter().map(|(name, value)| (name.as_ref(), *value))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.values.is_empty()
+    }
+
+    pub fn retain(&mut self, mut keep: impl FnMut(&str, u64) -> bool) {
+        self.values.retain(|name, value| keep(name, *value));
+        self.origins.retain(|name, _| self.values.contains_key(name));
+    }
+}

@@ -1,0 +1,102 @@
+//! A network device, its queues and how it is connected.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{Counters, Name, NetnsId, Process};
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Device {
+    /// Empty when pasted text does not name the device.
+    pub name: String,
+    pub ifindex: Option<u32>,
+    /// The link kind: `veth`, `bridge`, `bond`, `tun` (also taps), `macvtap`, `vxlan`, `loopback`.
+    /// Hardware has none.
+    pub kind: Option<String>,
+    pub driver: Option<String>,
+    pub mac: Option<String>,
+    pub mtu: Option<u32>,
+    pub up: Option<bool>,
+    pub carrier: Option<bool>,
+    pub txqueuelen: Option<u32>,
+    /// Queues in use, not the most that the device could have.
+    pub rx_queues: Option<u32>,
+    pub tx_queues: Option<u32>,
+    /// The bridge or bond that it is a port of.
+    pub master: Option<DeviceRef>,
+    /// A veth's peer, or the device under a VLAN, macvtap or tunnel.
+    pub link: Option<DeviceRef>,
+    /// A bond port that is on standby.
+    pub bond_backup: Option<bool>,
+    /// A bridge port's state: `forwarding`, `blocking`, `listening`, `learning` or `disabled`.
+    pub bridge_port_state: Option<String>,
+    /// The UDP port of a VXLAN or Geneve device.
+    pub tunnel_port: Option<u16>,
+    /// The id of the attached XDP program.
+    pub xdp_program: Option<u32>,
+    /// The process that holds a tun, tap or macvtap open.
+    pub holder: Option<Process>,
+    /// Link statistics under netlink's names: `rx_packets`, `rx_dropped`, `rx_missed_errors`.
+    pub stats: Counters,
+    /// `ethtool -S`, under the driver's own names.
+    pub driver_stats: Counters,
+    /// Generic per-queue statistics summed over queues: `rx_hw_drop_overruns`, `rx_alloc_fail`.
+    pub queue_stats: Counters,
+    pub rings: Option<Rings>,
+    pub channels: Option<Channels>,
+    /// Offloads under the kernel's names: `rx-gro`, `tx-checksum-ip-generic`.
+    pub offloads: BTreeMap<Name, bool>,
+    /// Root and children; `noqueue` is left out.
+    pub qdiscs: Vec<Qdisc>,
+}
+
+/// Points at another device: by ifindex when live, by name in text.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DeviceRef {
+    /// Unset for the same namespace.
+    pub netns: Option<NetnsId>,
+    /// It lives in another namespace that could not be identified.
+    pub elsewhere: bool,
+    pub ifindex: Option<u32>,
+    pub name: Option<String>,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rings {
+    pub rx: Option<u32>,
+    pub rx_max: Option<u32>,
+    pub tx: Option<u32>,
+    pub tx_max: Option<u32>,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Channels {
+    pub combined: Option<u32>,
+    pub combined_max: Option<u32>,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Qdisc {
+    pub kind: String,
+    /// As tc prints it: `8001:`.
+    pub handle: String,
+    /// As tc prints it: `8001:2`. Unset for the root.
+    pub parent: Option<String>,
+    /// `packets`, `drops`, `overlimits`, `requeues`, and the kind's own, such as `flows_plimit`.
+    pub stats: Counters,
+    pub backlog_packets: Option<u64>,
+    /// `limit` (packets), `limit_bytes`, `flow_limit`, `rate` (bytes a second), `loss_ppm`.
+    pub options: BTreeMap<Name, u64>,
+}

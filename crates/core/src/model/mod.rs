@@ -1,0 +1,25 @@
+//! What was observed. Every source of evidence is turned into one [`Recording`].
+//!
+//! These types are the saved file format: new fields need a default, and none is ever renamed.
+//! Throughout, `None` and an absent counter mean "not known", never zero.
+
+mod counters;
+mod device;
+mod host;
+mod namespace;
+mod recording;
+mod socket;
+mod trace;
+
+pub use counters::*;
+pub use device::*;
+pub use host::*;
+pub use namespace::*;
+pub use recording::*;
+pub use socket::*;
+pub use trace::*;
+
+/// Keeps unset fields out of saved files.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

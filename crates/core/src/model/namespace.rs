@@ -1,0 +1,54 @@
+//! One network namespace at one moment.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{Counters, Device, Process, Settings, Socket};
+
+/// The inode number of a network namespace. Text input numbers its namespaces from 0.
+pub type NetnsId = u64;
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Namespace {
+    pub id: NetnsId,
+    /// Tells this namespace from an earlier one with the same inode number.
+    pub cookie: Option<u64>,
+    /// Its name in `ip netns`.
+    pub name: Option<String>,
+    /// The namespace of the host itself (that of pid 1).
+    pub is_host: bool,
+    /// A path that `nsenter --net=` accepts, for a namespace without a name.
+    pub path: Option<String>,
+    /// The oldest process inside, for a namespace without a name.
+    pub process: Option<Process>,
+    pub devices: Vec<Device>,
+    /// snmp, snmp6 and netstat under nstat's names: `UdpRcvbufErrors`, `TcpExtListenOverflows`.
+    pub protocols: Counters,
+    /// Live, only the sockets that have dropped or queued something; an absent one has no drops.
+    pub sockets: Vec<Socket>,
+    pub conntrack: Option<Conntrack>,
+    /// Neighbours in state INCOMPLETE or FAILED.
+    pub unresolved: Vec<Neighbour>,
+    /// Sysctls of this namespace, such as `net.core.somaxconn` and `net.ipv4.conf.eth0.rp_filter`.
+    pub sysctls: Settings,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Conntrack {
+    pub entries: Option<u64>,
+    /// Summed over CPUs, under the names of `conntrack -S`: `found`, `invalid`, `insert`,
+    /// `insert_failed`, `drop`, `early_drop`, `error`, `clash_resolve`, `chaintoolong`.
+    pub stats: Counters,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Neighbour {
+    pub address: IpAddr,
+    pub ifindex: u32,
+}

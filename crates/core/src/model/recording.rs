@@ -1,0 +1,69 @@
+//! A recording: snapshots of one host over time.
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{
+    Counters, Host, Namespace, NeighbourTable, Origin, Settings, SoftnetCpu, Tally, Tracing,
+};
+use crate::report::Unchecked;
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recording {
+    pub host: Host,
+    pub source: Source,
+    /// Only chosen namespaces were watched, so host-wide counters may belong to others.
+    pub scoped: bool,
+    /// Set when drops were traced from the first snapshot to the last.
+    pub tracing: Option<Tracing>,
+    /// Oldest first. Those between the first and the last may leave out what did not change.
+    pub snapshots: Vec<Snapshot>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    /// Read from the kernel: what the first snapshot lacks did not exist yet.
+    #[default]
+    Live,
+    /// Read from other tools' output: a counter seen once is a total of unknown age.
+    Text,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    /// When reading ended, in microseconds since the Unix epoch.
+    pub time_us: Option<u64>,
+    /// How long reading took. Counters that count the same packets can differ by this much time.
+    pub took_us: u64,
+    pub namespaces: Vec<Namespace>,
+    /// Host-wide, although every namespace shows it.
+    pub softnet: Vec<SoftnetCpu>,
+    /// Host-wide.
+    pub neighbour_tables: Vec<NeighbourTable>,
+    /// Host-wide sysctls, such as `net.core.rmem_max` and `net.netfilter.nf_conntrack_max`.
+    pub sysctls: Settings,
+    /// Host-wide levels that go up and down: `tcp_mem_pages`, `udp_mem_pages`.
+    pub levels: Counters,
+    /// Drops traced since the previous snapshot was complete.
+    pub drops: Vec<Tally>,
+    /// Events since the previous snapshot for which the kernel skipped the tracing program.
+    pub trace_misses: u64,
+    /// Network-related kernel messages since the previous snapshot.
+    pub log: Vec<LogLine>,
+    /// Sources that could not be read this time.
+    pub unchecked: Vec<Unchecked>,
+}
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LogLine {
+    /// The message alone, without timestamp or host name.
+    pub text: String,
+    pub origin: Origin,
+}

@@ -1,0 +1,135 @@
+//! The answer that every command gives, in the shape of its `--json` output.
+
+mod cause;
+mod finding;
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+pub use cause::*;
+pub use finding::*;
+
+pub const SCHEMA: u32 = 1;
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Report {
+    pub schema: u32,
+    /// Worst first, once [`Report::rank`] has run.
+    pub findings: Vec<Finding>,
+    pub unchecked: Vec<Unchecked>,
+    pub coverage: Option<Coverage>,
+    pub accounting: Option<Accounting>,
+    /// What was assumed about the input, and other remarks on the report as a whole.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
+}
+
+/// Something that could not be looked at, and how to get it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unchecked {
+    pub what: String,
+    pub needs: String,
+}
+
+impl Unchecked {
+    pub fn new(what: impl Into<String>, needs: impl Into<String>) -> Self {
+        Self { what: what.into(), needs: needs.into() }
+    }
+}
+
+/// What a report on one host looked at.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Coverage {
+    pub host: Option<String>,
+    pub kernel: Option<String>,
+    pub start_unix_s: Option<f64>,
+    pub seconds: Option<f64>,
+    pub namespaces: usize,
+    pub devices: usize,
+    pub traced: bool,
+}
+
+/// The ledger's bottom line, in packets.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Accounting {
+    /// Lost, with a cause.
+    pub explained: u64,
+    /// Lost, in `unexplained-drop` findings.
+    pub unexplained: u64,
+    /// Buffers that healthy traffic frees through the kernel's drop path.
+    pub set_aside: Vec<SetAside>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub what: String,
+    pub packets: u64,
+}
+
+impl Default for Report {
+    fn default() -> Self {
+        Self {
+            schema: SCHEMA,
+            findings: Vec::new(),
+            unchecked: Vec::new(),
+            coverage: None,
+            accounting: None,
+            notes: Vec::new(),
+        }
+    }
+}
+
+impl Report {
+    pub fn new(findings: Vec<Finding>) -> Self {
+        let mut report = Self { findings, ..Self::default() };
+        report.rank();
+        report
+    }
+
+    pub fn losses(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.severity == Severity::Loss)
+    }
+
+    pub fn has_loss(&self) -> bool {
+        self.losses().next().is_some()
+    }
+
+    /// Turns the findings of these causes harmless.
+    pub fn ignore(&mut self, causes: &[Cause]) {
+        for finding in self.findings.iter_mut().filter(|finding| causes.contains(&finding.cause)) {
+            finding.severity = Severity::Harmless;
+            finding.note("Counted as harmless because of --ignore.");
+        }
+        self.rank();
+    }
+
+    /// Puts the worst finding first and brings the bottom line up to date.
+    pub fn rank(&mut self) {
+        self.findings.sort_by_key(|finding| {
+            (
+                finding.severity,
+                finding.cause.may_be_intended(),
+                Reverse(finding.packets),
+                finding.confidence,
+            )
+        });
+        let sum = |unexplained: bool| {
+            self.losses()
+                .filter(|finding| (finding.cause == Cause::UnexplainedDrop) == unexplained)
+                .filter_map(|finding| finding.packets)
+                .fold(0, u64::saturating_add)
+        };
+        let (explained, unexplained) = (sum(false), sum(true));
+        if let Some(accounting) = &mut self.accounting {
+            accounting.explained = explained;
+            accounting.unexplained = unexplained;
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! Every touch of the kernel, and all `unsafe` code.
