@@ -1,1 +1,3 @@
 //! Every touch of the kernel, and all `unsafe` code.
+
+pub mod netns;
