@@ -1,0 +1,105 @@
+//! The flags and the output that all reporting commands share.
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use dropsleuth_core::report::{Cause, Report};
+use dropsleuth_core::text::printable;
+use maud::Markup;
+use serde_json::Value;
+
+use crate::files;
+use crate::render::terminal::{LOSS, RISK, Terminal};
+use crate::render::{self, html};
+
+/// How a command that did its job ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Done,
+    LossFound,
+}
+
+/// What a command shows besides its findings, in each of the three forms.
+pub trait Section {
+    /// Extra top-level keys of the JSON report.
+    fn json(&self) -> Vec<(&'static str, Value)>;
+
+    fn text(&self, out: &mut Terminal);
+
+    /// A fragment of the page, styled with the variables and classes of `page.css`.
+    fn html(&self) -> Markup;
+
+    /// Whether it stands above the findings in the terminal. On the page, findings come first.
+    fn leads(&self) -> bool {
+        true
+    }
+}
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Output")]
+pub struct OutputArgs {
+    /// Print the report as JSON
+    #[arg(long)]
+    pub json: bool,
+
+    /// Also write the report as one self-contained web page
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+
+    /// Count this cause's findings as harmless (repeatable)
+    #[arg(long, value_name = "CAUSE", value_delimiter = ',')]
+    pub ignore: Vec<Cause>,
+
+    /// Show harmless findings and all evidence too
+    #[arg(long)]
+    pub all: bool,
+}
+
+impl OutputArgs {
+    /// Call before long work, so that a bad `--html` path does not waste it.
+    pub fn check(&self) -> Result<()> {
+        self.html.as_deref().map_or(Ok(()), files::check_writable)
+    }
+
+    pub fn emit(&self, mut report: Report, sections: &[&dyn Section]) -> Result<Status> {
+        report.ignore(&self.ignore);
+        if self.json {
+            let mut json = serde_json::to_value(&report)?;
+            for (key, value) in sections.iter().flat_map(|section| section.json()) {
+                json[key] = value;
+            }
+            print_json(&json)?;
+        } else {
+            print(&render::report::text(&report, sections, self.all))?;
+        }
+        if let Some(path) = &self.html {
+            let page = html::report_page(&report, sections).into_string();
+            files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
+        }
+        Ok(if report.has_loss() { Status::LossFound } else { Status::Done })
+    }
+}
+
+/// Writes to standard output, with colour only on a terminal. A closed pipe is no error.
+pub fn print(text: &str) -> Result<()> {
+    let mut out = anstream::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
+pub fn warn(message: &str) {
+    let _ = writeln!(anstream::stderr(), "{RISK}warning:{RISK:#} {}", printable(message));
+}
+
+pub fn complain(error: &anyhow::Error) {
+    let message = format!("{error:#}");
+    let lines: Vec<_> = message.lines().map(printable).collect();
+    let _ = writeln!(anstream::stderr(), "{LOSS}error:{LOSS:#} {}", lines.join("\n       "));
+}

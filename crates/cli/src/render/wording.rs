@@ -1,0 +1,68 @@
+//! Phrases that the terminal report and the page share.
+
+use dropsleuth_core::report::{Coverage, Finding, Place, Report, Severity};
+use dropsleuth_core::text::{count, number, share};
+
+/// `400 packets (80.0%)`, or nothing when the number is not known.
+pub fn amount(finding: &Finding) -> Option<String> {
+    let packets = finding.packets?;
+    Some(match finding.out_of.filter(|&whole| whole >= packets && whole > 0) {
+        Some(whole) => format!("{} ({})", count(packets, "packet"), share(packets, whole)),
+        None => count(packets, "packet"),
+    })
+}
+
+/// Where on the host, for a finding without a path.
+pub fn spot(place: &Place) -> String {
+    let hop = place.from.as_ref().zip(place.to.as_ref()).map(|(from, to)| format!("{from} > {to}"));
+    let site = place.site.as_ref().map(|site| format!("site {site}"));
+    let owner =
+        place.process.as_ref().zip(place.pid).map(|(name, pid)| format!("{name} (pid {pid})"));
+    let parts = [hop, site, place.device.clone(), place.socket.clone(), owner];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// Which host and namespace.
+pub fn whereabouts(place: &Place) -> String {
+    let parts = [("host", &place.host), ("netns", &place.netns), ("container", &place.container)];
+    let named =
+        parts.into_iter().filter_map(|(label, name)| Some(format!("{label} {}", name.as_ref()?)));
+    named.collect::<Vec<_>>().join(", ")
+}
+
+pub fn coverage(coverage: &Coverage) -> String {
+    let watched = coverage.seconds.map(|seconds| match seconds {
+        ..10.0 => format!("{seconds:.1} s"),
+        _ => format!("{} s", number(seconds.round() as u64)),
+    });
+    let parts = [
+        coverage.host.clone(),
+        coverage.kernel.as_ref().map(|kernel| format!("Linux {kernel}")),
+        (coverage.namespaces > 0).then(|| count(coverage.namespaces as u64, "namespace")),
+        (coverage.devices > 0).then(|| count(coverage.devices as u64, "device")),
+        watched,
+        Some(if coverage.traced { "counters and tracing" } else { "counters only" }.to_owned()),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// The verdict when nothing was lost.
+pub fn all_clear(report: &Report) -> &'static str {
+    if report.unchecked.is_empty() {
+        "No loss found."
+    } else {
+        "No loss found in what could be checked."
+    }
+}
+
+pub fn bottom_line(report: &Report) -> Option<String> {
+    let accounting = report.accounting.as_ref()?;
+    let total = accounting.explained.saturating_add(accounting.unexplained);
+    let explained = number(accounting.explained);
+    (total > 0)
+        .then(|| format!("Accounted for: {explained} of {}.", count(total, "dropped packet")))
+}
+
+pub fn harmless(report: &Report) -> impl Iterator<Item = &Finding> {
+    report.findings.iter().filter(|finding| finding.severity == Severity::Harmless)
+}
