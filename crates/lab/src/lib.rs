@@ -1,1 +1,30 @@
-//! Real faults in throw-away namespaces, with ground truth from sender and receiver.
+//! Real network faults in throw-away namespaces, with the truth as sender and receiver count it.
+//!
+//! The toolkit serves any test that needs a small network:
+//!
+//! ```no_run
+//! use dropsleuth_lab::{Link, Netns, traffic};
+//!
+//! # fn main() -> anyhow::Result<()> {
+//! let (client, server) = (Netns::new("client")?, Netns::new("server")?);
+//! let link = Link::ipv4(1, (&client, "eth0"), (&server, "eth0"))?;
+//! server.nft("table ip t { chain c { type filter hook input priority 0; policy drop; }; }")?;
+//! let receiver = traffic::listen_udp(&server, link.far.at(9000))?;
+//! traffic::send_udp(&client, link.far.at(9000), 100, 64)?;
+//! assert_eq!(traffic::drain(&receiver)?, 0);
+//! # Ok(()) }
+//! ```
+
+mod link;
+mod netns;
+mod owner;
+mod program;
+mod root;
+pub mod traffic;
+mod wait;
+
+pub use link::{Family, Link, Port};
+pub use netns::{Netns, remove_stale_namespaces};
+pub use owner::Owner;
+pub use root::{is_root, skip_without_root};
+pub use wait::{stop_when, wait_until};
