@@ -1,0 +1,165 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Reads a buffer's IP and transport headers.
+#pragma once
+
+#include "kernel.h"
+
+enum { ETHERTYPE_IPV4 = 0x0800, ETHERTYPE_IPV6 = 0x86dd, ETHERNET_LENGTH = 14 };
+enum { IP_TCP = 6, IP_UDP = 17 };
+enum { IPV6_HOP_BY_HOP = 0, IPV6_ROUTING = 43, IPV6_FRAGMENT = 44, IPV6_OPTIONS = 60 };
+
+struct ipv4_header {
+	u8 version_and_length, tos;
+	u16 length, id, fragment;
+	u8 ttl, protocol;
+	u16 checksum;
+	u8 source[4], destination[4];
+};
+
+struct ipv6_header {
+	u8 version_and_class, flow[3];
+	u16 length;
+	u8 next, hop_limit;
+	u8 source[16], destination[16];
+};
+
+// UDP shares the ports.
+struct tcp_header {
+	u16 source, destination;
+	u32 sequence, acknowledged;
+	u8 length, flags;
+};
+
+struct packet {
+	// Copied in one go, since each copy costs a helper call. It holds the ports of most packets.
+	union {
+		struct ipv4_header v4;
+		struct ipv6_header v6;
+		u16 words[24];
+	} ip;
+	unsigned char *head;
+	u32 data, network, tail; // offsets from `head`
+	u32 transport;           // zero when the transport header is not at hand
+	u8 version;              // 4 or 6; zero for anything else
+	u8 protocol;
+	bool fragment;
+};
+
+static __always_inline void parse_ipv4(struct packet *packet)
+{
+	u16 fragment = bpf_ntohs(packet->ip.v4.fragment);
+	packet->version = 4;
+	packet->protocol = packet->ip.v4.protocol;
+	packet->fragment = fragment & 0x3fff;
+	if (!(fragment & 0x1fff))
+		packet->transport = packet->network + (packet->ip.v4.version_and_length & 15) * 4;
+}
+
+static __always_inline void parse_ipv6(struct packet *packet)
+{
+	u32 offset = packet->network + sizeof(struct ipv6_header);
+	u8 next = packet->ip.v6.next;
+	packet->version = 6;
+#pragma unroll
+	for (int i = 0; i < 3; i++) {
+		struct {
+			u8 next, length;
+			u16 fragment;
+		} extension;
+		if (next != IPV6_HOP_BY_HOP && next != IPV6_ROUTING && next != IPV6_FRAGMENT &&
+		    next != IPV6_OPTIONS)
+			break;
+		if (offset + sizeof(extension) > packet->tail)
+			break;
+		bpf_probe_read_kernel(&extension, sizeof(extension), packet->head + offset);
+		if (next == IPV6_FRAGMENT) {
+			packet->fragment = true;
+			if (bpf_ntohs(extension.fragment) & 0xfff8) {
+				packet->protocol = extension.next;
+				return;
+			}
+		}
+		next = extension.next;
+		offset += (extension.length + 1) * 8;
+	}
+	packet->protocol = next;
+	packet->transport = offset;
+}
+
+// `packet` must be zeroed.
+static __always_inline void parse(struct packet *packet, struct sk_buff *skb, u16 ethertype,
+				  const bool direct)
+{
+	packet->head = READ(skb, head);
+	packet->data = READ(skb, data) - packet->head;
+	packet->network = READ(skb, network_header);
+	packet->tail = READ(skb, tail);
+	if (ethertype != ETHERTYPE_IPV4 && ethertype != ETHERTYPE_IPV6)
+		return;
+	if (packet->network + sizeof(struct ipv4_header) > packet->tail)
+		return;
+	bpf_probe_read_kernel(&packet->ip, sizeof(packet->ip), packet->head + packet->network);
+	u8 version = packet->ip.v4.version_and_length >> 4;
+	if (version == 4 && ethertype == ETHERTYPE_IPV4)
+		parse_ipv4(packet);
+	else if (version == 6 && packet->network + sizeof(struct ipv6_header) <= packet->tail)
+		parse_ipv6(packet);
+}
+
+static __always_inline bool has_ports(const struct packet *packet)
+{
+	return (packet->protocol == IP_TCP || packet->protocol == IP_UDP) && packet->transport &&
+	       packet->transport + 4 <= packet->tail;
+}
+
+static __always_inline u16 destination_port(const struct packet *packet)
+{
+	u32 ip_length = packet->transport - packet->network;
+	u16 port;
+	if (ip_length == sizeof(struct ipv4_header))
+		return bpf_ntohs(packet->ip.words[11]);
+	if (ip_length == sizeof(struct ipv6_header))
+		return bpf_ntohs(packet->ip.words[21]);
+	bpf_probe_read_kernel(&port, sizeof(port), packet->head + packet->transport + 2);
+	return bpf_ntohs(port);
+}
+
+// IP takes its header off only when it hands a packet to a local protocol, or queues a fragment.
+// That tells drops at a socket from all others, even on kernels that give no reason.
+static __always_inline bool was_delivered(const struct packet *packet)
+{
+	return packet->transport && !packet->fragment && packet->data >= packet->transport;
+}
+
+static __always_inline bool is_to_ip_group(const struct packet *packet)
+{
+	if (packet->version == 6)
+		return packet->ip.v6.destination[0] == 0xff;
+	return packet->version == 4 && packet->ip.v4.destination[0] >= 224 &&
+	       (packet->ip.v4.destination[0] < 240 || packet->ip.v4.destination[0] == 255);
+}
+
+// The number of packets on the wire that this buffer stands for.
+static __always_inline u32 segments_of(struct sk_buff *skb, const struct packet *packet,
+				       const bool direct)
+{
+	struct skb_shared_info *shared = (void *)(packet->head + READ(skb, end));
+	u32 size = BPF_CORE_READ(shared, gso_size);
+	if (!size)
+		return 1;
+	u32 segments = BPF_CORE_READ(shared, gso_segs);
+	if (segments)
+		return segments;
+
+	// Virtual machines give only the size.
+	u32 payload = packet->transport ?: packet->network;
+	if (packet->protocol == IP_TCP) {
+		struct tcp_header tcp;
+		bpf_probe_read_kernel(&tcp, sizeof(tcp), packet->head + packet->transport);
+		payload += (tcp.length >> 4) * 4;
+	} else if (packet->protocol == IP_UDP) {
+		payload += 8;
+	}
+	u32 end = packet->data + READ(skb, len);
+	return end > payload ? (end - payload + size - 1) / size : 1;
+}

@@ -1,0 +1,121 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// The maps that hold exact counts. trace/layout.rs mirrors these structs.
+#pragma once
+
+#include "kernel.h"
+
+enum { AUDIENCE_UNICAST, AUDIENCE_GROUP, AUDIENCE_OTHER_HOST };
+// How much a key tells. A drop that finds no room is counted one level down.
+enum { DETAIL_SOCKET, DETAIL_DEVICE, DETAIL_OVERFLOW };
+enum { CAUSE_BUCKETS = 256 };
+
+struct site {
+	u64 location;
+	u32 reason, netns, ifindex, socket;
+	u16 port, ethertype;
+	u8 ip_protocol, audience, detail;
+	u8 epoch; // User space moves on to a new one so that it can delete the old keys safely.
+};
+
+struct tally {
+	u64 events;
+	u64 extra_segments;
+	u32 round, events_in_round;
+};
+
+// Written only by user space.
+struct control {
+	u32 capacity;
+	u32 filter_netns, withhold_reasons;
+	u32 epoch;
+	u32 round; // rises with each read
+	u32 keys_deleted, repeats_taken;
+};
+
+// Written only by the program.
+struct usage {
+	u32 keys_added, repeats_queued;
+};
+
+// The keys added in this epoch, by detail and by a hash of reason and function.
+struct quotas {
+	u32 used[2][CAUSE_BUCKETS];
+};
+
+#define SINGLE_VALUE_MAP(name)              \
+	struct {                            \
+		__uint(type, MAP_ARRAY);    \
+		__uint(max_entries, 1);     \
+		__type(key, u32);           \
+		__type(value, struct name); \
+	} name SEC(".maps")
+
+SINGLE_VALUE_MAP(control);
+SINGLE_VALUE_MAP(usage);
+SINGLE_VALUE_MAP(quotas);
+
+struct {
+	__uint(type, MAP_PERCPU_HASH);
+	__uint(max_entries, 1); // set by user space
+	__type(key, struct site);
+	__type(value, struct tally);
+} tallies SEC(".maps");
+
+static __always_inline void *value_of(void *map)
+{
+	u32 zero = 0;
+	return bpf_map_lookup_elem(map, &zero);
+}
+
+// Finds or adds the site's tally. No one cause may take much of the map, and each level of detail
+// leaves room for the coarser ones.
+static __always_inline struct tally *tally_at(struct site *site, const u8 detail,
+					      const struct control *settings, bool *added)
+{
+	site->detail = detail;
+	struct tally *tally = bpf_map_lookup_elem(&tallies, site);
+	if (tally)
+		return tally;
+
+	struct usage *used = value_of(&usage);
+	struct quotas *quota = value_of(&quotas);
+	if (!used || !quota)
+		return NULL;
+	u64 bucket = ((site->location + site->reason) * 0x9e3779b97f4a7c15ULL) >> 32;
+	u32 *of_cause = &quota->used[detail & 1][bucket % CAUSE_BUCKETS];
+	u32 of_all = used->keys_added - settings->keys_deleted;
+	u32 sixteenth = settings->capacity / 16;
+	if (detail == DETAIL_SOCKET && (*of_cause >= sixteenth || of_all >= 8 * sixteenth))
+		return NULL;
+	if (detail == DETAIL_DEVICE && (*of_cause >= 4 * sixteenth || of_all >= 14 * sixteenth))
+		return NULL;
+
+	struct tally empty = {};
+	if (!bpf_map_update_elem(&tallies, site, &empty, UPDATE_IF_ABSENT)) {
+		*added = true;
+		__sync_fetch_and_add(&used->keys_added, 1);
+		if (detail != DETAIL_OVERFLOW)
+			__sync_fetch_and_add(of_cause, 1);
+	}
+	return bpf_map_lookup_elem(&tallies, site);
+}
+
+// The most detailed tally that there is room for. Leaves its key in `site`.
+static __always_inline struct tally *find_tally(struct site *site, const struct control *settings,
+						bool *added)
+{
+	struct tally *tally;
+	if (site->socket || site->port) {
+		if ((tally = tally_at(site, DETAIL_SOCKET, settings, added)))
+			return tally;
+		site->socket = site->port = 0;
+	}
+	if ((tally = tally_at(site, DETAIL_DEVICE, settings, added)))
+		return tally;
+	site->ifindex = 0;
+	if ((tally = tally_at(site, DETAIL_OVERFLOW, settings, added)))
+		return tally;
+	// User space adds this key before the program starts, and never deletes it.
+	*site = (struct site){ .detail = DETAIL_OVERFLOW };
+	return bpf_map_lookup_elem(&tallies, site);
+}

@@ -1,0 +1,182 @@
+//! The structs shared with `bpf/tally.h` and `bpf/drops.bpf.c`.
+
+use std::net::{IpAddr, SocketAddr};
+
+use bytemuck::{Pod, Zeroable};
+use dropsleuth_core::model::{
+    Audience, DropSite, Example, Flow, IP_PROTOCOL_TCP, Socket, SocketKind,
+};
+
+const DETAIL_OVERFLOW: u8 = 2;
+pub const MAX_QUEUED_REPEATS: u32 = 1024;
+
+#[repr(C)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Key {
+    pub location: u64,
+    pub reason: u32,
+    netns: u32,
+    ifindex: u32,
+    socket: u32,
+    port: u16,
+    ethertype: u16,
+    ip_protocol: u8,
+    audience: u8,
+    detail: u8,
+    pub epoch: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Count {
+    pub events: u64,
+    pub extra_segments: u64,
+    sampling: [u32; 2],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Control {
+    pub capacity: u32,
+    pub filter_netns: u32,
+    pub withhold_reasons: u32,
+    pub epoch: u32,
+    pub round: u32,
+    pub keys_deleted: u32,
+    pub repeats_taken: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct SocketState {
+    local: [u8; 16],
+    remote: [u8; 16],
+    queued: u32,
+    limit: u32,
+    local_port: u16,
+    remote_port: u16,
+    family: u8,
+    socket_type: u8,
+    listening: u8,
+    buffer_chosen: u8,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Sample {
+    pub key: Key,
+    function: [u8; 64],
+    device: [u8; 16],
+    source: [u8; 16],
+    destination: [u8; 16],
+    socket: SocketState,
+    length: u32,
+    true_size: u32,
+    source_port: u16,
+    destination_port: u16,
+    ip_version: u8,
+    ip_protocol: u8,
+    ttl: u8,
+    tcp_flags: u8,
+    has_ports: u8,
+    first: u8,
+    padding: [u8; 6],
+}
+
+impl Key {
+    /// Counts the drops for which the map has no room at all.
+    pub fn last_resort() -> Self {
+        Self { detail: DETAIL_OVERFLOW, ..Self::zeroed() }
+    }
+
+    pub fn site(&self, reason: Option<String>, function: String) -> DropSite {
+        DropSite {
+            reason,
+            function,
+            netns: known(self.netns).map(u64::from),
+            ifindex: known(self.ifindex),
+            socket: known(self.socket).map(u64::from),
+            port: known(self.port),
+            ethertype: self.ethertype,
+            ip_protocol: known(self.ip_protocol),
+            audience: match self.audience {
+                1 => Audience::Group,
+                2 => Audience::OtherHost,
+                _ => Audience::Unicast,
+            },
+            overflow: self.detail == DETAIL_OVERFLOW,
+        }
+    }
+}
+
+impl Sample {
+    /// Whether this drop added its key to the map.
+    pub fn is_first(&self) -> bool {
+        self.first != 0
+    }
+
+    pub fn function(&self) -> Option<String> {
+        text(&self.function)
+    }
+
+    pub fn device(&self) -> Option<String> {
+        text(&self.device).filter(|_| self.key.ifindex != 0)
+    }
+
+    pub fn example(&self) -> Example {
+        let is_ip = self.ip_version != 0;
+        let has_ports = self.has_ports != 0;
+        let socket = self.socket.describe(known(self.key.socket).map(u64::from));
+        Example {
+            flow: is_ip.then(|| Flow {
+                ip_protocol: self.ip_protocol,
+                source: address(self.source, self.ip_version == 4),
+                destination: address(self.destination, self.ip_version == 4),
+                ports: has_ports.then_some((self.source_port, self.destination_port)),
+            }),
+            // A buffer that is no packet has no network header to measure from.
+            length: if self.key.ethertype == 0 { 0 } else { self.length },
+            true_size: self.true_size,
+            ttl: is_ip.then_some(self.ttl),
+            tcp_flags: (has_ports && self.ip_protocol == IP_PROTOCOL_TCP).then_some(self.tcp_flags),
+            buffer_chosen: socket.is_some().then_some(self.socket.buffer_chosen != 0),
+            socket,
+        }
+    }
+}
+
+impl SocketState {
+    fn describe(&self, inode: Option<u64>) -> Option<Socket> {
+        let kind = match i32::from(self.socket_type) {
+            libc::SOCK_DGRAM => SocketKind::Udp,
+            libc::SOCK_STREAM if self.listening != 0 => SocketKind::TcpListener,
+            libc::SOCK_STREAM => SocketKind::Tcp,
+            _ => return None,
+        };
+        let is_v4 = i32::from(self.family) == libc::AF_INET;
+        let endpoint = |bytes, port| Some(SocketAddr::new(address(bytes, is_v4), known(port)?));
+        Some(Socket {
+            kind,
+            inode,
+            local: endpoint(self.local, self.local_port),
+            remote: endpoint(self.remote, self.remote_port),
+            queued: Some(self.queued.into()),
+            limit: Some(self.limit.into()),
+            ..Socket::default()
+        })
+    }
+}
+
+/// The program writes zero for what it does not know.
+fn known<T: Default + PartialEq>(value: T) -> Option<T> {
+    (value != T::default()).then_some(value)
+}
+
+fn address(bytes: [u8; 16], is_v4: bool) -> IpAddr {
+    let [a, b, c, d, ..] = bytes;
+    if is_v4 { [a, b, c, d].into() } else { bytes.into() }
+}
+
+fn text(bytes: &[u8]) -> Option<String> {
+    known(String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next()?).into_owned())
+}

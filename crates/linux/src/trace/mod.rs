@@ -1,0 +1,202 @@
+//! Exact drop tallies from a BPF program on the kernel's `kfree_skb` tracepoint.
+
+mod counts;
+mod layout;
+mod program;
+mod reasons;
+mod symbols;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::{Duration, Instant};
+use std::{env, mem};
+
+use dropsleuth_core::model::{DropSite, Example, NetnsId, Tally, Tracing};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use counts::Counts;
+use layout::{Key, MAX_QUEUED_REPEATS};
+use program::{Attachment, Program};
+use reasons::Reasons;
+use symbols::Symbols;
+
+const EXAMPLES_PER_SITE: usize = 8;
+
+#[derive(Debug, Clone, Default)]
+pub struct TraceOptions {
+    /// Trace only these namespaces. Packets that no longer tell theirs are always counted.
+    pub netns: Option<Vec<NetnsId>>,
+    /// Act as on a kernel whose tracepoint gives neither a reason nor the receiving socket.
+    pub withhold_reasons: bool,
+    /// Act as on a kernel without `tp_btf`.
+    pub force_raw_tp: bool,
+}
+
+impl TraceOptions {
+    /// Takes the test switches from `DROPSLEUTH_WITHHOLD_REASONS=1` and `DROPSLEUTH_RAW_TP=1`.
+    pub fn from_env() -> Self {
+        let is_set = |name| env::var_os(name).is_some_and(|value| value == "1");
+        Self {
+            netns: None,
+            withhold_reasons: is_set("DROPSLEUTH_WITHHOLD_REASONS"),
+            force_raw_tp: is_set("DROPSLEUTH_RAW_TP"),
+        }
+    }
+}
+
+/// Each message completes the sentence "could not check X: needs ...".
+#[derive(Debug, thiserror::Error)]
+pub enum TraceError {
+    #[error("tracing, which needs root (or CAP_BPF and CAP_PERFMON)")]
+    Unprivileged,
+    #[error(
+        "tracing, which was refused although this process is privileged \
+         (a container, seccomp, a security module or kernel lockdown forbids BPF)"
+    )]
+    Refused,
+    #[error("tracing, which needs a kernel with BTF (/sys/kernel/btf/vmlinux is missing)")]
+    NoBtf,
+    #[error("tracing, which this kernel did not accept ({0}; DROPSLEUTH_BPF_LOG=1 shows why)")]
+    Rejected(String),
+}
+
+/// What the examples since the last read told about a key.
+#[derive(Default)]
+struct Details {
+    device: Option<String>,
+    examples: Vec<Example>,
+}
+
+/// Counts drops from `attach` until it is dropped.
+pub struct Tracer {
+    program: Program,
+    attachment: Attachment,
+    reasons: Reasons,
+    symbols: Symbols,
+    counts: Counts,
+    details: HashMap<Key, Details>,
+    new_keys: Vec<Key>,
+    misses: u64,
+}
+
+impl Tracer {
+    pub fn attach(options: &TraceOptions) -> Result<Self, TraceError> {
+        if env::var_os("DROPSLEUTH_BPF_LOG").is_none() {
+            libbpf_rs::set_print(None);
+        }
+        if !is_privileged() {
+            return Err(TraceError::Unprivileged);
+        }
+        let reasons = Reasons::load().ok_or(TraceError::NoBtf)?;
+        let attach = |attachment| Program::attach(attachment, options).map(|it| (it, attachment));
+        let attached = if options.force_raw_tp {
+            attach(Attachment::Raw)
+        } else {
+            attach(Attachment::Btf).or_else(|_| attach(Attachment::Raw))
+        };
+        let (program, attachment) = attached.map_err(|error| {
+            if program::is_refusal(&error) {
+                TraceError::Refused
+            } else {
+                TraceError::Rejected(format!("{error:#}"))
+            }
+        })?;
+        Ok(Self {
+            program,
+            attachment,
+            reasons: if options.withhold_reasons { Reasons::default() } else { reasons },
+            symbols: Symbols::default(),
+            counts: Counts::default(),
+            details: HashMap::new(),
+            new_keys: Vec::new(),
+            misses: 0,
+        })
+    }
+
+    pub fn describe(&self) -> Tracing {
+        let attachment = match self.attachment {
+            Attachment::Btf => "tp_btf",
+            Attachment::Raw => "raw_tp",
+        };
+        Tracing { attachment: attachment.into(), reasons: self.reasons.exist() }
+    }
+
+    /// The drops since the previous read, one tally for each site.
+    pub fn read(&mut self) -> Vec<Tally> {
+        let mut changes = self.counts.read(&mut self.program);
+        changes.retain(|change| self.reasons.is_drop(change.key.reason));
+        self.program.control.round = self.program.control.round.wrapping_add(1);
+        self.take_samples();
+        self.symbols.resolve(changes.iter().map(|change| change.key.location));
+
+        // Keys that differ only in the epoch, or in the place within a function, are one site.
+        let mut tallies = BTreeMap::<DropSite, Tally>::new();
+        for change in changes {
+            let details = self.details.remove(&change.key).unwrap_or_default();
+            let tally = tallies.entry(self.site(&change.key)).or_default();
+            tally.events += change.events;
+            tally.packets += change.packets;
+            tally.device = tally.device.take().or(details.device);
+            tally.examples.extend(details.examples);
+            tally.examples.truncate(EXAMPLES_PER_SITE);
+        }
+        // The other examples belong to the next read, unless their key is on its way out.
+        let epoch = self.program.control.epoch as u8;
+        self.details.retain(|key, _| key.epoch == epoch);
+        tallies.into_iter().map(|(site, tally)| Tally { site, ..tally }).collect()
+    }
+
+    /// Drops since the previous call that the kernel did not show us, in any namespace.
+    pub fn misses(&mut self) -> u64 {
+        let total = self.program.recursion_misses().max(self.misses);
+        total - mem::replace(&mut self.misses, total)
+    }
+
+    /// Returns as soon as there are new sites; with none after `timeout` or a signal.
+    /// Their function names may be empty.
+    pub fn wait(&mut self, timeout: Duration) -> Vec<DropSite> {
+        let started = Instant::now();
+        loop {
+            self.take_samples();
+            let left = timeout.saturating_sub(started.elapsed());
+            if !self.new_keys.is_empty() || left.is_zero() || !self.program.sleep(left) {
+                return mem::take(&mut self.new_keys).iter().map(|key| self.site(key)).collect();
+            }
+        }
+    }
+
+    fn site(&mut self, key: &Key) -> DropSite {
+        key.site(self.reasons.name(key.reason), self.symbols.name(key.location))
+    }
+
+    fn take_samples(&mut self) {
+        let capacity = self.program.control.capacity;
+        for _ in 0..capacity + MAX_QUEUED_REPEATS {
+            let Some(sample) = self.program.next_sample() else { break };
+            let key = sample.key;
+            if !self.reasons.is_drop(key.reason) {
+                continue;
+            }
+            if let Some(function) = sample.function() {
+                self.symbols.learn(key.location, &function);
+            }
+            // The cap is for callers that never wait.
+            let has_room = self.new_keys.len() < capacity as usize;
+            if sample.is_first() && !self.counts.knew(&key) && has_room {
+                self.new_keys.push(key);
+            }
+            let details = self.details.entry(key).or_default();
+            details.device = sample.device().or(details.device.take());
+            if details.examples.len() < EXAMPLES_PER_SITE {
+                details.examples.push(sample.example());
+            }
+        }
+        self.program.publish();
+    }
+}
+
+fn is_privileged() -> bool {
+    capabilities(None).is_ok_and(|sets| {
+        sets.effective.contains(CapabilitySet::SYS_ADMIN)
+            || sets.effective.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
+    })
+}

@@ -1,0 +1,185 @@
+//! Loads and attaches the BPF program, and gives typed access to its maps.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::thread;
+use std::time::Duration;
+
+use bytemuck::{Zeroable, bytes_of, bytes_of_mut, pod_read_unaligned};
+use libbpf_rs::{
+    ErrorKind, Link, MapCore, MapFlags, MapHandle, MapType, Object, ObjectBuilder, Result,
+    RingBuffer, RingBufferBuilder,
+};
+use libbpf_sys as sys;
+
+use super::TraceOptions;
+use super::layout::{Control, Count, Key, MAX_QUEUED_REPEATS, Sample};
+
+const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/drops.bpf.o"));
+const ONLY_INDEX: [u8; 4] = [0; 4];
+/// How often to look for examples where the kernel cannot wake us.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Attachment {
+    Btf,
+    Raw,
+}
+
+/// Everything is held by file descriptors, so the kernel detaches it however the process ends.
+pub struct Program {
+    _link: Link,
+    fd: OwnedFd,
+    /// Takes effect with `publish`.
+    pub control: Control,
+    control_map: MapHandle,
+    quotas: MapHandle,
+    tallies: MapHandle,
+    examples: MapHandle,
+    doorbell: Option<(RingBuffer<'static>, MapHandle)>,
+}
+
+impl Program {
+    pub fn attach(attachment: Attachment, options: &TraceOptions) -> Result<Self> {
+        let cpus = libbpf_rs::num_possible_cpus()?;
+        let control = Control {
+            // Each key takes 24 bytes on every CPU: 12 MiB with 128 of them.
+            capacity: match cpus {
+                ..=32 => 8192,
+                33..=128 => 4096,
+                _ => 2048,
+            },
+            filter_netns: options.netns.is_some().into(),
+            withhold_reasons: options.withhold_reasons.into(),
+            ..Control::zeroed()
+        };
+        let namespaces = options.netns.as_deref().unwrap_or_default();
+        let has_doorbell =
+            attachment == Attachment::Btf && MapType::RingBuf.is_supported().unwrap_or(false);
+        let object = load(attachment, control.capacity, namespaces.len() as u32, has_doorbell)?;
+
+        let filter = map(&object, "namespaces")?;
+        for id in namespaces.iter().filter_map(|&id| u32::try_from(id).ok()) {
+            filter.update(&id.to_ne_bytes(), &[1], MapFlags::ANY)?;
+        }
+        let control_map = map(&object, "control")?;
+        control_map.update(&ONLY_INDEX, bytes_of(&control), MapFlags::ANY)?;
+        let tallies = map(&object, "tallies")?;
+        let zeroes = vec![bytes_of(&Count::zeroed()).to_vec(); cpus];
+        tallies.update_percpu(bytes_of(&Key::last_resort()), &zeroes, MapFlags::ANY)?;
+
+        let program = object.progs_mut().find(|program| program.autoload()).ok_or_else(missing)?;
+        Ok(Self {
+            fd: program.as_fd().try_clone_to_owned()?,
+            control,
+            control_map,
+            quotas: map(&object, "quotas")?,
+            tallies,
+            examples: map(&object, "examples")?,
+            doorbell: has_doorbell.then(|| doorbell(&object)).transpose()?,
+            _link: program.attach()?,
+        })
+    }
+
+    pub fn publish(&self) {
+        // Writing to an array that we own cannot fail.
+        let _ = self.control_map.update(&ONLY_INDEX, bytes_of(&self.control), MapFlags::ANY);
+    }
+
+    pub fn reset_quotas(&self) {
+        let zeroes = vec![0; self.quotas.value_size() as usize];
+        let _ = self.quotas.update(&ONLY_INDEX, &zeroes, MapFlags::ANY);
+    }
+
+    /// Each key with its events and packets so far.
+    pub fn totals(&self) -> Vec<(Key, u64, u64)> {
+        let total = |key: Vec<u8>| {
+            let per_cpu = self.tallies.lookup_percpu(&key, MapFlags::ANY).ok()??;
+            let counts = per_cpu.iter().map(|bytes| pod_read_unaligned::<Count>(bytes));
+            let (events, extra) =
+                counts.fold((0, 0), |sum, cpu| (sum.0 + cpu.events, sum.1 + cpu.extra_segments));
+            Some((pod_read_unaligned(&key), events, events + extra))
+        };
+        self.tallies.keys().filter_map(total).collect()
+    }
+
+    pub fn delete(&mut self, key: &Key) -> bool {
+        let deleted = self.tallies.delete(bytes_of(key)).is_ok();
+        self.control.keys_deleted = self.control.keys_deleted.wrapping_add(deleted.into());
+        deleted
+    }
+
+    pub fn next_sample(&mut self) -> Option<Sample> {
+        let mut sample = Sample::zeroed();
+        if !self.examples.lookup_into_and_delete(&[], bytes_of_mut(&mut sample)).ok()? {
+            return None;
+        }
+        if !sample.is_first() {
+            self.control.repeats_taken = self.control.repeats_taken.wrapping_add(1);
+        }
+        Some(sample)
+    }
+
+    /// Sleeps until a new site may have been seen. False if a signal ended the sleep.
+    pub fn sleep(&self, timeout: Duration) -> bool {
+        match &self.doorbell {
+            // The wait is in whole milliseconds, and zero would spin.
+            Some((ring, _)) => {
+                ring.poll_raw(timeout.clamp(Duration::from_millis(1), Duration::from_secs(60))) >= 0
+            }
+            None => {
+                thread::sleep(timeout.min(POLL_INTERVAL));
+                true
+            }
+        }
+    }
+
+    /// How often the kernel skipped the program because it was already running on that CPU.
+    #[allow(unsafe_code)]
+    pub fn recursion_misses(&self) -> u64 {
+        let mut info = sys::bpf_prog_info::default();
+        let mut size = size_of_val(&info) as u32;
+        // SAFETY: the kernel writes at most `size` bytes, and `info` points to no other buffer.
+        unsafe { sys::bpf_prog_get_info_by_fd(self.fd.as_raw_fd(), &mut info, &mut size) };
+        info.recursion_misses
+    }
+}
+
+fn load(attachment: Attachment, capacity: u32, namespaces: u32, doorbell: bool) -> Result<Object> {
+    let wanted = match attachment {
+        Attachment::Btf => "dropsleuth_btf",
+        Attachment::Raw => "dropsleuth_raw",
+    };
+    let mut object = ObjectBuilder::default().name("dropsleuth")?.open_memory(OBJECT)?;
+    for mut program in object.progs_mut() {
+        program.set_autoload(program.name() == wanted);
+    }
+    for mut map in object.maps_mut() {
+        match map.name().to_str() {
+            Some("tallies") => map.set_max_entries(capacity)?,
+            Some("examples") => map.set_max_entries(capacity + MAX_QUEUED_REPEATS)?,
+            Some("namespaces") => map.set_max_entries(namespaces.max(1))?,
+            Some("doorbell") => map.set_autocreate(doorbell)?,
+            _ => {}
+        }
+    }
+    object.load()
+}
+
+fn doorbell(object: &Object) -> Result<(RingBuffer<'static>, MapHandle)> {
+    let map = map(object, "doorbell")?;
+    let mut builder = RingBufferBuilder::new();
+    builder.add(&map, |_| 0)?;
+    Ok((builder.build()?, map))
+}
+
+fn map(object: &Object, name: &str) -> Result<MapHandle> {
+    MapHandle::try_from(&object.maps().find(|map| map.name() == name).ok_or_else(missing)?)
+}
+
+fn missing() -> libbpf_rs::Error {
+    std::io::Error::from(std::io::ErrorKind::NotFound).into()
+}
+
+pub fn is_refusal(error: &libbpf_rs::Error) -> bool {
+    error.kind() == ErrorKind::PermissionDenied
+}
