@@ -1,13 +1,12 @@
 //! The tracer against real drops, each test in a network namespace of its own.
 
-use std::io::Write;
 use std::net::{TcpStream, UdpSocket};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{env, fs, io, thread};
+use std::{fs, thread};
 
 use dropsleuth_core::model::{Audience, ETHERTYPE_IPV6, IP_PROTOCOL_TCP, IP_PROTOCOL_UDP, Tally};
 use dropsleuth_linux::trace::{TraceOptions, Tracer};
@@ -30,11 +29,7 @@ fn enter_new_namespace() -> u64 {
 
 /// Runs the test with each attachment, and as on a kernel without reasons.
 fn with_each_tracer(test: impl Fn(&mut Tracer) + Sync) {
-    if !rustix::process::geteuid().is_root() {
-        assert!(env::var_os("DROPSLEUTH_REQUIRE_ROOT").is_none(), "this test needs root");
-        let name = thread::current().name().unwrap_or_default().to_owned();
-        return writeln!(io::stderr(), "SKIPPED (needs root): {name}").unwrap();
-    }
+    dropsleuth_lab::needs_root!();
     for (force_raw_tp, withhold_reasons) in [(false, false), (true, false), (false, true)] {
         let run = || {
             let netns = Some(vec![enter_new_namespace()]);
@@ -149,7 +144,6 @@ fn firewall_drops_name_neither_port_nor_socket() {
 #[test]
 #[allow(unsafe_code)]
 fn a_merged_buffer_counts_as_its_segments() {
-    use std::os::fd::AsRawFd;
     with_each_tracer(|tracer| {
         firewall("output");
         let sender = UdpSocket::bind("127.0.0.1:0").unwrap();

@@ -1,0 +1,41 @@
+# Every target first installs the packages that it lacks (scripts/setup.sh).
+export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
+
+BINARY := $(or $(CARGO_TARGET_DIR),target)/release/dropsleuth
+BENCHES ?= $(filter-out benches/lib.sh,$(wildcard benches/*.sh))
+KERNELS ?= 6.1 6.12
+SCRIPTS = .ci/run $(shell find . -name target -prune -o -name '*.sh' -print)
+
+.PHONY: run build test test-kernels lint bench
+
+# Diagnoses this host; pass flags as ARGS='--duration 30s'. Status 1 only means that loss was found.
+run: build
+	@if [ "$$(id -u)" != 0 ] && command -v sudo >/dev/null && sudo true; then sudo=sudo; else sudo=; fi; \
+	$$sudo $(BINARY) diagnose $(ARGS) || [ $$? = 1 ]
+
+build:
+	@scripts/setup.sh build
+	cargo build --workspace --release --locked
+
+# SUDO_TESTS=1 builds as you, and runs the tests as root.
+test:
+	@scripts/setup.sh build test
+	scripts/test.sh $(if $(SUDO_TESTS),--config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/as-root.sh'")
+
+# The tracer's tests and the whole lab on Debian's stock kernels, in QEMU.
+test-kernels: build
+	@scripts/setup.sh test guest
+	scripts/test-kernels.sh $(BINARY) $(KERNELS)
+
+lint:
+	@scripts/setup.sh build lint
+	cargo fmt --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	shellcheck --external-sources $(SCRIPTS)
+
+# BENCHES=benches/NAME.sh runs one.
+bench: build
+	@scripts/setup.sh test bench
+	@status=0; for bench in $(BENCHES); do \
+		echo "== $$bench"; DROPSLEUTH_BINARY=$(abspath $(BINARY)) scripts/as-root.sh $$bench || status=1; \
+	done; exit $$status

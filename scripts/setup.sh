@@ -1,0 +1,102 @@
+#!/usr/bin/env bash
+# Installs what is missing, and nothing else: scripts/setup.sh build|test|lint|guest|bench...
+set -euo pipefail
+PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
+
+# Each row: what must exist (a program, or a header), its apt package, its dnf package.
+declare -A needs
+needs[build]='
+cc           gcc             gcc
+stdio.h      libc6-dev       glibc-devel
+clang        clang           clang
+pkg-config   pkg-config      pkgconf-pkg-config
+libelf.h     libelf-dev      elfutils-libelf-devel
+zlib.h       zlib1g-dev      zlib-devel
+'
+needs[test]='
+ip           iproute2        iproute
+tc           iproute2        iproute-tc
+nft          nftables        nftables
+iptables     iptables        iptables-nft
+ethtool      ethtool         ethtool
+conntrack    conntrack       conntrack-tools
+ping         iputils-ping    iputils
+tcpdump      tcpdump         tcpdump
+'
+needs[lint]='
+shellcheck   shellcheck      ShellCheck
+'
+needs[guest]='
+qemu-system-x86_64 qemu-system-x86 qemu-system-x86
+busybox      busybox-static  busybox
+depmod       kmod            kmod
+cpio         cpio            cpio
+xz           xz-utils        xz
+'
+needs[bench]='
+bpftrace     bpftrace        bpftrace
+jq           jq              jq
+/usr/bin/time time           time
+'
+
+fail() {
+    echo "setup: $*" >&2
+    exit 2
+}
+
+has() {
+    case $1 in
+    *.h) echo "#include <$1>" | cc -E - >/dev/null 2>&1 ;;
+    *) command -v "$1" >/dev/null ;;
+    esac
+}
+
+install_packages() {
+    local sudo=()
+    if ((EUID != 0)); then
+        has sudo || fail "as root, install these packages, then try again: $*"
+        sudo=(sudo)
+    fi
+    echo "setup: installing $*" >&2
+    if has apt-get; then
+        local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq
+            -o DPkg::Lock::Timeout=300 -o DPkg::Use-Pty=0)
+        # One broken repository fails the update, though the others may have all that we need.
+        "${apt[@]}" update || true
+        "${apt[@]}" install -y --no-install-recommends "$@" </dev/null
+    elif has dnf; then
+        "${sudo[@]}" dnf install -y "$@"
+    else
+        fail "found neither apt nor dnf; install the equivalents of: $*"
+    fi
+}
+
+check_rust() {
+    local wanted found
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$(dirname "$0")/../Cargo.toml")
+    if has rustup && ! cargo --version >/dev/null 2>&1; then
+        rustup default stable
+    fi
+    has cargo || fail "needs Rust $wanted or newer. Install it from https://rustup.rs, then try again.
+(Under sudo your own Rust is out of reach: run make without sudo; it asks when it must.)"
+    found=$(cargo --version | cut -d' ' -f2)
+    printf '%s\n' "$wanted" "$found" | sort -CV ||
+        fail "needs Rust $wanted or newer, found $found. Run 'rustup update', or see https://rustup.rs"
+}
+
+(($#)) || fail "usage: $0 build|test|lint|guest|bench..."
+missing=()
+for purpose in "$@"; do
+    [[ -v needs[$purpose] ]] || fail "no list of packages for '$purpose'"
+    [[ $purpose != build ]] || check_rust
+    while read -r needed apt dnf; do
+        if [[ -n $needed ]] && ! has "$needed"; then
+            if has dnf && ! has apt-get; then missing+=("$dnf"); else missing+=("$apt"); fi
+        fi
+    done <<<"${needs[$purpose]}"
+    if [[ $purpose == lint ]] && ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then
+        has rustup || fail "needs rustfmt and clippy"
+        rustup component add rustfmt clippy
+    fi
+done
+((${#missing[@]} == 0)) || install_packages "${missing[@]}"
