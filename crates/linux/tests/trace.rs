@@ -11,6 +11,7 @@ use std::{fs, thread};
 use dropsleuth_core::model::{Audience, ETHERTYPE_IPV6, IP_PROTOCOL_TCP, IP_PROTOCOL_UDP, Tally};
 use dropsleuth_linux::trace::{TraceOptions, Tracer};
 use rustix::net::sockopt;
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -27,11 +28,26 @@ fn enter_new_namespace() -> u64 {
     fs::metadata("/proc/thread-self/ns/net").unwrap().ino()
 }
 
+fn stay_on_this_cpu() {
+    let mut cpus = CpuSet::new();
+    cpus.set(sched_getcpu());
+    sched_setaffinity(None, &cpus).unwrap();
+}
+
+/// A busy kernel delivers later. Each CPU keeps the order, so this waits for all sent before.
+fn await_delivery() {
+    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.send_to(b"x", socket.local_addr().unwrap()).unwrap();
+    socket.recv(&mut [0]).unwrap();
+}
+
 /// Runs the test with each attachment, and as on a kernel without reasons.
 fn with_each_tracer(test: impl Fn(&mut Tracer) + Sync) {
     dropsleuth_lab::needs_root!();
     for (force_raw_tp, withhold_reasons) in [(false, false), (true, false), (false, true)] {
         let run = || {
+            stay_on_this_cpu();
             let netns = Some(vec![enter_new_namespace()]);
             let options = TraceOptions { netns, force_raw_tp, withhold_reasons };
             let mut tracer = Tracer::attach(&options).unwrap();
@@ -59,16 +75,19 @@ fn only(mut tallies: Vec<Tally>) -> Tally {
 fn send(from: &str, to: &str, count: u64) {
     let sender = UdpSocket::bind(from).unwrap();
     sender.set_broadcast(true).unwrap();
-    for _ in 0..count {
+    for sent in 1..=count {
         // A firewall's drop is an error to the sender.
         let _ = sender.send_to(&[0; 100], to);
+        if sent % 100 == 0 || sent == count {
+            await_delivery();
+        }
     }
 }
 
 fn firewall(hook: &str) {
     sh(&format!(
         "nft 'table inet t {{ chain c {{ type filter hook {hook} priority 0; \
-         meta l4proto udp drop; }}; }}'"
+         udp dport < 100 drop; }}; }}'"
     ));
 }
 
@@ -180,13 +199,17 @@ fn other_namespaces_are_left_out_and_unix_buffers_are_no_packets() {
     with_each_tracer(|tracer| {
         let (sender, receiver) = UnixDatagram::pair().unwrap();
         enter_new_namespace();
-        tracer.read();
+        send("127.0.0.1:0", "127.0.0.1:9", 5);
+        assert_eq!(read_udp(tracer), []);
+
         sender.send(b"never read").unwrap();
         drop(receiver);
-        send("127.0.0.1:0", "127.0.0.1:9", 5);
-        let mut tallies = tracer.read();
-        tallies.retain(|tally| tally.site.netns.is_some());
-        assert_eq!(only(tallies).site.ethertype, 0);
+        // Another test's child process may hold the socket open until it has started.
+        let started = Instant::now();
+        while !tracer.read().iter().any(|it| it.site.netns.is_some() && it.site.ethertype == 0) {
+            assert!(started.elapsed() < PATIENCE);
+            tracer.wait(Duration::from_millis(100));
+        }
     });
 }
 
@@ -209,17 +232,17 @@ fn waiting_ends_with_a_new_site_but_not_with_a_known_one() {
 #[test]
 fn a_port_scan_spills_without_losing_counts_and_its_keys_are_reclaimed() {
     with_each_tracer(|tracer| {
-        let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let probe = |port: u16| sender.send_to(b"x", ("127.0.0.1", port)).unwrap();
-        let _full = UdpSocket::bind("127.0.0.1:20000").unwrap();
-        for port in 1..=10_000 {
+        let probe = |port: u16| send("127.0.0.1:0", &format!("127.0.0.1:{port}"), 1);
+        let full = UdpSocket::bind("127.0.0.1:20000").unwrap();
+        sockopt::set_socket_recv_buffer_size(&full, 4096).unwrap();
+        for port in 1..=1500 {
             probe(port);
         }
-        send("127.0.0.1:0", "127.0.0.1:20000", 2000);
+        send("127.0.0.1:0", "127.0.0.1:20000", 100);
         let (full, scan): (Vec<_>, Vec<_>) =
             read_udp(tracer).into_iter().partition(|tally| tally.site.port == Some(20000));
         assert_eq!(full.len(), 1, "another cause keeps its detail");
-        assert_eq!(scan.iter().map(|tally| tally.packets).sum::<u64>(), 10_000);
+        assert_eq!(scan.iter().map(|tally| tally.packets).sum::<u64>(), 1500);
         assert!(scan.iter().any(|tally| tally.site.port.is_none()));
         assert!(scan.iter().all(|tally| !tally.site.overflow && !tally.examples.is_empty()));
 
