@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# `diagnose` beside a counting bpftrace script, in a storm of a million drops.
+# shellcheck source=benches/lib.sh
+source "$(dirname "$0")/lib.sh"
+isolate "$@"
+mount_tracefs
+
+rounds=${ROUNDS:-5}
+cc -O2 -o "$scratch/storm" "$repository/benches/storm.c"
+storm=("$scratch/storm" "${DROPS:-1000000}" "$scratch/result")
+counting='tracepoint:skb:kfree_skb /pid == cpid/ { @[args->reason, ksym(args->location)] = count(); }'
+
+# measure NAME COMMAND...: adds to the files NAME.{start,cpu,memory}, and sets `lost`.
+measure() {
+    local name=$scratch/$1 launched started cpu
+    shift
+    rm -f "$scratch/result"
+    launched=$(date +%s%N)
+    # Status 1 means that loss was found.
+    nice -n -15 /usr/bin/time -q -f %M -a -o "$name.memory" "$@" >"$name.out" 2>"$name.err" ||
+        [[ $? == 1 && -s $scratch/result ]] || fail "$1 failed: $(<"$name.err")"
+    read -r started lost cpu <"$scratch/result"
+    calculate "$((started - launched)) / 1e6" >>"$name.start"
+    echo "$cpu" >>"$name.cpu"
+}
+
+miscounted=0
+for ((round = 0; round < rounds; round++)); do
+    measure untraced "${storm[@]}"
+    measure bpftrace bpftrace -e "$counting" -c "${storm[*]}"
+    grep -q '^@.*udp_queue_rcv' "$scratch/bpftrace.out" || fail "bpftrace counted nothing"
+    measure ours "$dropsleuth" diagnose --netns $$ --json -- "${storm[@]}"
+    jq -e '.unchecked | all(.needs | test("tracing") | not)' "$scratch/ours.out" >/dev/null ||
+        fail "dropsleuth did not trace"
+    counted=$(jq '[.findings[] | select(.severity == "loss") | .packets] | add // 0' "$scratch/ours.out")
+    ((miscounted += counted > lost ? counted - lost : lost - counted)) || true
+done
+
+# Each round is compared with its own untraced run, since the machine's speed drifts.
+added() {
+    paste "$scratch/$1.cpu" "$scratch/untraced.cpu" | awk '{ print $1 - $2 }' >"$scratch/added"
+    median "$scratch/added"
+}
+
+echo "$rounds rounds of $lost drops; untraced, a packet takes $(median "$scratch/untraced.cpu") ns"
+at_most "packets miscounted" "$miscounted" 0
+ratio_at_most "CPU added per drop, ns" "$(added ours)" "$(added bpftrace)" 0.5
+ratio_at_most "start-up, ms" "$(median "$scratch/ours.start")" "$(median "$scratch/bpftrace.start")" 0.25
+at_most "peak memory, MiB" "$(calculate "$(sort -n "$scratch/ours.memory" | tail -n 1) / 1024")" 40
+finish
