@@ -2,5 +2,6 @@
 #![forbid(unsafe_code)]
 
 pub mod model;
+pub mod parse;
 pub mod report;
 pub mod text;

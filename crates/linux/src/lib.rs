@@ -1,4 +1,6 @@
 //! Every touch of the kernel, and all `unsafe` code.
 
+pub mod collect;
+pub mod netlink;
 pub mod netns;
 pub mod trace;

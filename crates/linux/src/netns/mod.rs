@@ -66,15 +66,12 @@ impl NetnsHandle {
     /// Sockets that it opens stay in the namespace. It finds the namespace's own files under
     /// `/proc/thread-self/net` and `/proc/sys/net`, not under `/proc/net` or `/sys`.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> T + Send) -> io::Result<T> {
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, || {
-                // Entering needs privileges even for the namespace that one is in already.
-                if fs::metadata(OWN)?.ino() != self.id {
-                    self.enter()?;
-                }
-                Ok(work())
-            })?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        on_new_thread(|| {
+            // Entering needs privileges even for the namespace that one is in already.
+            if fs::metadata(OWN)?.ino() != self.id {
+                self.enter()?;
+            }
+            Ok(work())
         })
     }
 
@@ -88,6 +85,14 @@ impl AsFd for NetnsHandle {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
+}
+
+/// Runs `work` on a thread of its own, which it may move to another namespace.
+pub(crate) fn on_new_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// The names that `ip netns` lists, sorted.

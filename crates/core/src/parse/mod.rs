@@ -1,0 +1,3 @@
+//! Readers of the text that kernels and other tools print.
+
+pub mod procfs;

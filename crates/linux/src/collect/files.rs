@@ -1,0 +1,34 @@
+//! Reading the kernel's small files.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+/// `/proc/net` is that of the main thread; this follows a thread into a namespace.
+pub const THREAD_NET: &str = "/proc/thread-self/net";
+
+/// Reads a whole file. These files have no size to ask for, and process names need not be UTF-8.
+pub fn read(path: impl AsRef<Path>) -> io::Result<String> {
+    read_open(&File::open(path)?)
+}
+
+pub fn read_open(file: &File) -> io::Result<String> {
+    let mut bytes = Vec::with_capacity(8192);
+    file.take(u64::MAX).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8(bytes)
+        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+}
+
+/// Reads a file that is absent when the kernel lacks the feature, as empty in that case.
+pub fn read_optional(path: impl AsRef<Path>) -> io::Result<String> {
+    match read(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
+        other => other,
+    }
+}
+
+/// The entries of a directory that are numbers: processes, threads or descriptors.
+pub fn numbered_entries(directory: impl AsRef<Path>) -> io::Result<impl Iterator<Item = u32>> {
+    let entries = std::fs::read_dir(directory)?.map_while(Result::ok);
+    Ok(entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()))
+}

@@ -1,0 +1,199 @@
+//! Devices, their statistics and how they are connected, from rtnetlink.
+
+use std::io;
+
+use dropsleuth_core::model::{Counters, Device, DeviceRef};
+
+use crate::netlink::{Attributes, Bytes, Netlink, Request};
+
+const RTM_GETLINK: u16 = 18;
+const RTM_GETSTATS: u16 = 94;
+const LINK_HEADER_LENGTH: usize = 16;
+const STATS_HEADER_LENGTH: usize = 12;
+
+const IFLA_ADDRESS: u16 = 1;
+const IFLA_IFNAME: u16 = 3;
+const IFLA_MTU: u16 = 4;
+const IFLA_LINK: u16 = 5;
+const IFLA_MASTER: u16 = 10;
+const IFLA_TXQLEN: u16 = 13;
+const IFLA_LINKINFO: u16 = 18;
+const IFLA_STATS64: u16 = 23;
+const IFLA_AF_SPEC: u16 = 26;
+const IFLA_EXT_MASK: u16 = 29;
+const IFLA_NUM_TX_QUEUES: u16 = 31;
+const IFLA_NUM_RX_QUEUES: u16 = 32;
+const IFLA_CARRIER: u16 = 33;
+const IFLA_LINK_NETNSID: u16 = 37;
+const IFLA_XDP: u16 = 43;
+
+const INFO_KIND: u16 = 1;
+const INFO_DATA: u16 = 2;
+const INFO_PORT_KIND: u16 = 4;
+const INFO_PORT_DATA: u16 = 5;
+const PORT_STATE: u16 = 1;
+const VXLAN_LINK: u16 = 3;
+const VXLAN_PORT: u16 = 15;
+const GENEVE_PORT: u16 = 5;
+const TUN_NUM_QUEUES: u16 = 8;
+const XDP_PROGRAM_IDS: std::ops::RangeInclusive<u16> = 4..=7;
+const INET_CONF: u16 = 1;
+const STATS_LINK_64: u16 = 1;
+const FILTER_SKIP_STATS: u32 = 1 << 3;
+
+const BRIDGE_PORT_STATES: [&str; 5] =
+    ["disabled", "listening", "learning", "forwarding", "blocking"];
+
+/// The fields of `rtnl_link_stats64`, in order. Older kernels send fewer.
+#[rustfmt::skip]
+const STATS: [&str; 25] = [
+    "rx_packets", "tx_packets", "rx_bytes", "tx_bytes", "rx_errors", "tx_errors", "rx_dropped",
+    "tx_dropped", "multicast", "collisions", "rx_length_errors", "rx_over_errors", "rx_crc_errors",
+    "rx_frame_errors", "rx_fifo_errors", "rx_missed_errors", "tx_aborted_errors",
+    "tx_carrier_errors", "tx_fifo_errors", "tx_heartbeat_errors", "tx_window_errors",
+    "rx_compressed", "tx_compressed", "rx_nohandler", "rx_otherhost_dropped",
+];
+
+/// A device, and what its link message tells beyond the model.
+#[derive(Debug, Default)]
+pub struct Link {
+    pub ifindex: u32,
+    /// Its queue counts are still the most that it could have.
+    pub device: Device,
+    /// This namespace's number for the one that `device.link` is in.
+    pub link_nsid: Option<i32>,
+    /// The queues attached to a multiqueue tun.
+    pub tun_queues: Option<u32>,
+    pub rp_filter: Option<u32>,
+    pub forwarding: Option<u32>,
+}
+
+/// All devices, in order of ifindex.
+pub fn dump(route: &mut Netlink) -> io::Result<Vec<Link>> {
+    let mut links = route.dump(&request(0), parse)?;
+    links.sort_unstable_by_key(|link| link.ifindex);
+    links.dedup_by_key(|link| link.ifindex);
+    // The filter spares the kernel summing each device's IPv6 counters over all CPUs. Recent
+    // kernels take it to cover the link statistics too.
+    if links.iter().any(|link| link.device.stats.is_empty()) {
+        add_stats(route, &mut links)?;
+    }
+    Ok(links)
+}
+
+/// One device, perhaps without its statistics.
+pub fn get(route: &mut Netlink, ifindex: u32) -> io::Result<Option<Link>> {
+    route.get(&request(ifindex), parse)
+}
+
+/// Finds a device in the result of [`dump`].
+pub fn find(links: &mut [Link], ifindex: u32) -> Option<&mut Device> {
+    let at = links.binary_search_by_key(&ifindex, |link| link.ifindex).ok()?;
+    Some(&mut links[at].device)
+}
+
+fn request(ifindex: u32) -> Request {
+    let mut header = [0; LINK_HEADER_LENGTH];
+    header[4..8].copy_from_slice(&ifindex.to_ne_bytes());
+    Request::new(RTM_GETLINK, &header).attribute(IFLA_EXT_MASK, &FILTER_SKIP_STATS.to_ne_bytes())
+}
+
+fn add_stats(route: &mut Netlink, links: &mut Vec<Link>) -> io::Result<()> {
+    let mut header = [0; STATS_HEADER_LENGTH];
+    header[8..].copy_from_slice(&(1u32 << (STATS_LINK_64 - 1)).to_ne_bytes());
+    let all = route.dump(&Request::new(RTM_GETSTATS, &header), |message| {
+        let values = message.attributes_after(STATS_HEADER_LENGTH).get(STATS_LINK_64)?;
+        Some((message.u32_at(4)?, stats(values)))
+    })?;
+    for (ifindex, stats) in all {
+        if let Some(device) = find(links, ifindex) {
+            device.stats = stats;
+        }
+    }
+    // The rest were deleted between the two dumps.
+    links.retain(|link| !link.device.stats.is_empty());
+    Ok(())
+}
+
+fn stats(values: Bytes<'_>) -> Counters {
+    let named = STATS.iter().enumerate().map_while(|(at, &n)| Some((n, values.u64_at(at * 8)?)));
+    Counters::from_values("netlink: link statistics", named)
+}
+
+fn parse(message: Bytes<'_>) -> Option<Link> {
+    let mut link = Link { ifindex: message.u32_at(4)?, ..Link::default() };
+    let flags = message.u32_at(8)?;
+    let mut info = None;
+    let device = &mut link.device;
+    device.ifindex = Some(link.ifindex);
+    device.up = Some(flags & libc::IFF_UP as u32 != 0);
+    device.kind = (flags & libc::IFF_LOOPBACK as u32 != 0).then(|| "loopback".into());
+    for (kind, value) in message.attributes_after(LINK_HEADER_LENGTH) {
+        match kind {
+            IFLA_IFNAME => device.name = value.text().into_owned(),
+            IFLA_ADDRESS => device.mac = value.array_at(0).filter(|_| value.0.len() == 6).map(mac),
+            IFLA_MTU => device.mtu = value.u32_at(0),
+            IFLA_TXQLEN => device.txqueuelen = value.u32_at(0),
+            IFLA_CARRIER => device.carrier = value.u8_at(0).map(|carrier| carrier != 0),
+            IFLA_NUM_RX_QUEUES => device.rx_queues = value.u32_at(0),
+            IFLA_NUM_TX_QUEUES => device.tx_queues = value.u32_at(0),
+            IFLA_MASTER => device.master = reference(value),
+            IFLA_LINK => device.link = reference(value),
+            IFLA_LINK_NETNSID => link.link_nsid = value.i32_at(0),
+            IFLA_STATS64 => device.stats = stats(value),
+            IFLA_LINKINFO => info = Some(value.nested()),
+            IFLA_XDP => {
+                let program = value.nested().find(|(kind, _)| XDP_PROGRAM_IDS.contains(kind));
+                device.xdp_program = program.and_then(|(_, id)| id.u32_at(0));
+            }
+            IFLA_AF_SPEC => {
+                let ipv4 = value.nested().get(libc::AF_INET as u16);
+                let settings = ipv4.and_then(|v4| v4.nested().get(INET_CONF)).unwrap_or_default();
+                (link.forwarding, link.rp_filter) = (settings.u32_at(0), settings.u32_at(7 * 4));
+            }
+            _ => {}
+        }
+    }
+    if let Some(info) = info {
+        add_kind(&mut link, &info);
+        add_port_state(&mut link.device, &info);
+    }
+    Some(link)
+}
+
+fn add_kind(link: &mut Link, info: &Attributes<'_>) {
+    let Some(kind) = info.get(INFO_KIND).map(Bytes::text) else { return };
+    let data = info.get(INFO_DATA).unwrap_or_default().nested();
+    let port = |kind| data.get(kind)?.be16_at(0);
+    match &*kind {
+        "vxlan" => {
+            link.device.tunnel_port = port(VXLAN_PORT);
+            link.device.link = data.get(VXLAN_LINK).and_then(reference);
+        }
+        "geneve" => link.device.tunnel_port = port(GENEVE_PORT),
+        "tun" => link.tun_queues = data.get(TUN_NUM_QUEUES).and_then(|count| count.u32_at(0)),
+        _ => {}
+    }
+    link.device.kind = Some(kind.into_owned());
+}
+
+fn add_port_state(device: &mut Device, info: &Attributes<'_>) -> Option<()> {
+    let state = info.get(INFO_PORT_DATA)?.nested().get(PORT_STATE)?.u8_at(0)?;
+    match &*info.get(INFO_PORT_KIND)?.text() {
+        "bond" => device.bond_backup = Some(state != 0),
+        "bridge" => {
+            device.bridge_port_state = Some((*BRIDGE_PORT_STATES.get(usize::from(state))?).into());
+        }
+        _ => {}
+    }
+    Some(())
+}
+
+fn reference(ifindex: Bytes<'_>) -> Option<DeviceRef> {
+    let ifindex = ifindex.u32_at(0).filter(|&ifindex| ifindex != 0)?;
+    Some(DeviceRef { ifindex: Some(ifindex), ..DeviceRef::default() })
+}
+
+fn mac([a, b, c, d, e, f]: [u8; 6]) -> String {
+    format!("{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{f:02x}")
+}

@@ -1,0 +1,241 @@
+//! Reading one namespace, and what is remembered about it from one snapshot to the next.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use dropsleuth_core::model::{Device, Namespace, Neighbour, NetnsId, Settings, Socket, SocketKind};
+use dropsleuth_core::parse::procfs;
+
+use super::driver::{self, DriverFacts};
+use super::ethtool::{Ethtool, ReplyBuffer};
+use super::gaps::{self, Gaps};
+use super::links::{self, Link};
+use super::owners::Held;
+use super::peers::Peers;
+use super::place::{Place, Places};
+use super::sockets::{self, SocketTables};
+use super::{Depth, conntrack, files, neighbours, protocols, qdiscs, queues, sysctls, taps};
+use crate::netlink::Netlink;
+
+/// How long slow-changing facts are taken from memory.
+pub const FACTS_LIFETIME: Duration = Duration::from_secs(30);
+
+/// What all namespaces of one snapshot share.
+pub struct Round<'a> {
+    pub depth: Depth,
+    pub places: &'a Places,
+    pub conntrack: conntrack::Access,
+    /// Grows whenever a neighbour anywhere fails to answer.
+    pub neighbour_failures: u64,
+    pub replies: &'a mut ReplyBuffer,
+    pub gaps: &'a mut Gaps,
+}
+
+#[derive(Debug)]
+struct KnownDevice {
+    name: String,
+    facts: DriverFacts,
+    held: Option<Held>,
+}
+
+#[derive(Debug, Default)]
+pub struct NamespaceReader {
+    cookie: Option<u64>,
+    facts_expire: Option<Instant>,
+    sysctls: Settings,
+    devices: HashMap<u32, KnownDevice>,
+    peers: Peers,
+    /// For each kind, the namespace's drop total when last listed, and the sockets with drops.
+    sockets: HashMap<SocketKind, (u64, Vec<Socket>)>,
+    unresolved: (u64, Vec<Neighbour>),
+}
+
+impl NamespaceReader {
+    /// Reads the namespace that the calling thread is in.
+    pub fn read_inside(&mut self, place: &Place, round: &mut Round<'_>) -> Namespace {
+        let net = Path::new(files::THREAD_NET);
+        let mut namespace = place.blank();
+        let mut route = round.gaps.check("devices", Netlink::route());
+        namespace.cookie = route.as_ref().and_then(cookie).or(self.cookie);
+        if namespace.cookie != self.cookie {
+            *self = Self { cookie: namespace.cookie, ..Self::default() };
+        }
+        let thorough = self.start_thorough(place.id, round.depth);
+
+        // Counters first and close together, since several of them count the same packets.
+        let links = route.as_mut().and_then(|route| {
+            let mut links = round.gaps.check("devices", links::dump(route))?;
+            round.gaps.check("qdiscs", qdiscs::add(route, &mut links));
+            Some(links)
+        });
+        namespace.protocols =
+            round.gaps.check("protocol counters", protocols::read(net)).unwrap_or_default();
+        namespace.conntrack = conntrack::read(round.conntrack, round.gaps);
+        self.add_sockets(&mut namespace, net, true, thorough, round);
+
+        if thorough {
+            self.sysctls = sysctls::read(sysctls::PER_NAMESPACE);
+        }
+        namespace.sysctls = self.sysctls.clone();
+        if let (Some(route), Some(mut links)) = (&mut route, links) {
+            self.add_driver_facts(route, place.id, &mut links, thorough, round);
+            self.peers.resolve(route, place.id, &mut links, round.places, thorough);
+            namespace.sysctls.append(&mut device_sysctls(&links));
+            namespace.devices = links.into_iter().map(|link| link.device).collect();
+            if thorough || self.unresolved.0 != round.neighbour_failures {
+                let found = round.gaps.check("neighbours", neighbours::unresolved(route));
+                self.unresolved = (round.neighbour_failures, found.unwrap_or_default());
+            }
+            namespace.unresolved = self.unresolved.1.clone();
+        }
+        namespace
+    }
+
+    /// Reads what `net`, the `/proc/PID/net` of a process inside, shows to anyone.
+    ///
+    /// `None` if that process has gone.
+    pub fn read_outside(
+        &mut self,
+        place: &Place,
+        net: &Path,
+        round: &mut Round<'_>,
+    ) -> Option<Namespace> {
+        let mut namespace = place.blank();
+        let devices = files::read(net.join("dev")).ok()?;
+        let devices = devices.lines().filter_map(|line| procfs::dev_line(line, "/proc/net/dev"));
+        namespace.devices = devices
+            .map(|(name, stats)| {
+                let kind = (name == "lo").then(|| "loopback".into());
+                Device { name: name.into(), kind, stats, ..Device::default() }
+            })
+            .collect();
+        namespace.protocols = protocols::read(net).ok()?;
+        namespace.conntrack = conntrack::from_proc(net);
+        if namespace.conntrack.is_none() && round.conntrack != conntrack::Access::NotLoaded {
+            round.gaps.add("conntrack's drop counters", gaps::privileges());
+        }
+        let thorough = self.start_thorough(place.id, round.depth);
+        self.add_sockets(&mut namespace, net, false, thorough, round);
+        round.gaps.add("qdiscs, device details and settings", gaps::privileges());
+        Some(namespace)
+    }
+
+    /// What a process must hold to be behind this device.
+    pub fn held(&self, ifindex: u32) -> Option<&Held> {
+        self.devices.get(&ifindex)?.held.as_ref()
+    }
+
+    /// Whether to read the slow-changing facts this time.
+    fn start_thorough(&mut self, id: NetnsId, depth: Depth) -> bool {
+        let now = Instant::now();
+        let thorough = depth == Depth::Full || self.facts_expire.is_none_or(|expiry| now >= expiry);
+        if thorough {
+            // Spread out, so that no one tick reads the facts of every namespace.
+            self.facts_expire = Some(now + FACTS_LIFETIME - Duration::from_secs(id % 11));
+        }
+        thorough
+    }
+
+    fn add_driver_facts(
+        &mut self,
+        route: &Netlink,
+        netns: NetnsId,
+        links: &mut [Link],
+        thorough: bool,
+        round: &mut Round<'_>,
+    ) {
+        if links.iter().any(|link| driver::is_hardware(&link.device)) {
+            round.gaps.check("queue statistics", queues::add(links));
+        }
+        let mut before = std::mem::replace(&mut self.devices, HashMap::with_capacity(links.len()));
+        for link in links {
+            let device = &link.device;
+            let mut ethtool =
+                Ethtool { socket: route.as_fd(), device: &device.name, buffer: round.replies };
+            let known = before.remove(&link.ifindex).filter(|known| known.name == device.name);
+            let mut known = known.filter(|_| !thorough).unwrap_or_else(|| KnownDevice {
+                name: device.name.clone(),
+                facts: DriverFacts::read(&mut ethtool),
+                held: held(netns, device),
+            });
+            if round.depth == Depth::Full
+                || driver::is_hardware(device)
+                || device.xdp_program.is_some()
+            {
+                let stats = round.gaps.check("driver statistics", known.facts.stats(&mut ethtool));
+                link.device.driver_stats = stats.unwrap_or_default();
+            }
+            known.facts.describe(link);
+            self.devices.insert(link.ifindex, known);
+        }
+    }
+
+    /// Lists a kind of socket only if it may have dropped something; else repeats the last list.
+    fn add_sockets(
+        &mut self,
+        namespace: &mut Namespace,
+        net: &Path,
+        inside: bool,
+        thorough: bool,
+        round: &mut Round<'_>,
+    ) {
+        let mut tables = None;
+        for kind in sockets::KINDS {
+            let total = sockets::drop_total(kind, &namespace.protocols);
+            let last = self.sockets.get(&kind);
+            // A thorough round also clears out the sockets that have been closed.
+            if let Some((_, dropping)) = last.filter(|(last_total, dropping)| {
+                *last_total == total
+                    && round.depth == Depth::Tick
+                    && (!thorough || dropping.is_empty())
+            }) {
+                namespace.sockets.extend_from_slice(dropping);
+                continue;
+            }
+            let losing = last.is_some_and(|(last_total, _)| *last_total != total);
+            let listed = tables.get_or_insert_with(|| SocketTables::new(net, inside)).list(
+                kind,
+                None,
+                sockets::has_dropped_or_queued,
+                losing.then_some(round.gaps),
+            );
+            if let Some(listed) = round.gaps.check("sockets", listed) {
+                let dropping = listed.iter().filter(|socket| socket.drops.unwrap_or(0) > 0);
+                self.sockets.insert(kind, (total, dropping.cloned().collect()));
+                namespace.sockets.extend(listed);
+            }
+        }
+    }
+}
+
+/// What a process must hold to be behind a device of the calling thread's namespace.
+pub fn held(netns: NetnsId, device: &Device) -> Option<Held> {
+    match device.kind.as_deref()? {
+        "tun" => Some(Held::Tun { netns, name: device.name.clone() }),
+        _ => taps::char_device(device).map(Held::File),
+    }
+}
+
+fn device_sysctls(links: &[Link]) -> Settings {
+    let settings = links.iter().flat_map(|link| {
+        let values = [("forwarding", link.forwarding), ("rp_filter", link.rp_filter)];
+        values.into_iter().filter_map(|(setting, value)| {
+            Some((sysctls::of_device(&link.device.name, setting).into(), value?.to_string()))
+        })
+    });
+    settings.collect()
+}
+
+/// Needs Linux 5.14.
+#[allow(unsafe_code)]
+fn cookie(socket: &Netlink) -> Option<u64> {
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let (mut cookie, mut length) = (0u64, size_of::<u64>() as libc::socklen_t);
+    let (fd, value) = (socket.as_fd().as_raw_fd(), (&raw mut cookie).cast());
+    // SAFETY: `value` points at `length` writable bytes, and both outlive the call.
+    let status =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, SO_NETNS_COOKIE, value, &mut length) };
+    (status == 0).then_some(cookie)
+}

@@ -1,0 +1,67 @@
+//! The settings that rules and remedies need.
+
+use dropsleuth_core::model::Settings;
+
+use super::files;
+
+/// Most of these are shown only in the host's own namespace.
+pub const HOST_WIDE: &[&str] = &[
+    "net.core.netdev_budget",
+    "net.core.netdev_budget_usecs",
+    "net.core.netdev_max_backlog",
+    "net.core.rmem_default",
+    "net.core.rmem_max",
+    "net.core.wmem_default",
+    "net.core.wmem_max",
+    "net.ipv4.neigh.default.gc_thresh1",
+    "net.ipv4.neigh.default.gc_thresh2",
+    "net.ipv4.neigh.default.gc_thresh3",
+    "net.ipv4.neigh.default.unres_qlen_bytes",
+    "net.ipv4.tcp_mem",
+    "net.ipv4.udp_mem",
+    "net.ipv6.neigh.default.gc_thresh1",
+    "net.ipv6.neigh.default.gc_thresh2",
+    "net.ipv6.neigh.default.gc_thresh3",
+    "net.ipv6.neigh.default.unres_qlen_bytes",
+    "net.netfilter.nf_conntrack_buckets",
+    "net.netfilter.nf_conntrack_max",
+];
+
+/// Each device's `rp_filter` and `forwarding` come with its link.
+pub const PER_NAMESPACE: &[&str] = &[
+    "net.core.somaxconn",
+    "net.ipv4.conf.all.rp_filter",
+    "net.ipv4.ip_forward",
+    "net.ipv4.ip_local_port_range",
+    "net.ipv4.ipfrag_high_thresh",
+    "net.ipv4.ipfrag_low_thresh",
+    "net.ipv4.ipfrag_max_dist",
+    "net.ipv4.ipfrag_time",
+    "net.ipv4.tcp_max_syn_backlog",
+    "net.ipv4.tcp_mtu_probing",
+    "net.ipv4.tcp_rmem",
+    "net.ipv4.tcp_syncookies",
+    "net.ipv6.conf.all.forwarding",
+    "net.ipv6.ip6frag_high_thresh",
+    "net.ipv6.ip6frag_low_thresh",
+    "net.ipv6.ip6frag_time",
+    "net.netfilter.nf_conntrack_tcp_timeout_established",
+    "net.netfilter.nf_conntrack_tcp_timeout_time_wait",
+    "net.netfilter.nf_conntrack_udp_timeout",
+    "net.netfilter.nf_conntrack_udp_timeout_stream",
+];
+
+/// Reads those of `names` that the calling thread's namespace has.
+pub fn read(names: &[&'static str]) -> Settings {
+    names.iter().filter_map(|&name| Some((name.into(), value(name)?))).collect()
+}
+
+pub fn value(name: &str) -> Option<String> {
+    let text = files::read(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?;
+    Some(text.split_ascii_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+/// The name as sysctl spells it: a dot in the device's name becomes a slash.
+pub fn of_device(device: &str, setting: &str) -> String {
+    ["net.ipv4.conf.", &device.replace('.', "/"), ".", setting].concat()
+}
