@@ -1,6 +1,7 @@
 //! Real network faults in throw-away namespaces, with the truth as sender and receiver count it.
 //!
-//! The toolkit serves any test that needs a small network:
+//! [`Lab`] sets up and provokes the named [`FAULTS`], and [`compare`] holds a diagnosis against
+//! their truth. The toolkit under them serves any test that needs a small network:
 //!
 //! ```no_run
 //! use dropsleuth_lab::{Link, Netns, traffic};
@@ -15,16 +16,30 @@
 //! # Ok(()) }
 //! ```
 
+mod compare;
+mod craft;
+mod faults;
+mod flow;
+mod host;
+mod lab;
 mod link;
+mod netfilter;
 mod netns;
 mod owner;
 mod program;
 mod root;
+mod site;
 pub mod traffic;
+mod truth;
 mod wait;
 
+pub use compare::{Comparison, Row, compare};
+pub use faults::{FAULTS, Fault};
+pub use host::Unsupported;
+pub use lab::Lab;
 pub use link::{Family, Link, Port};
 pub use netns::{Netns, remove_stale_namespaces};
 pub use owner::Owner;
 pub use root::{is_root, skip_without_root};
+pub use truth::{Expected, Truth};
 pub use wait::{stop_when, wait_until};

@@ -42,6 +42,15 @@ impl Port {
         }
     }
 
+    /// The same device with its address in another family.
+    pub fn in_family(&self, family: Family) -> Self {
+        Self::new(&self.netns, &self.device, family, self.subnet(), self.mac[5])
+    }
+
+    pub fn subnet(&self) -> u8 {
+        self.mac[4]
+    }
+
     pub fn at(&self, port: u16) -> SocketAddr {
         SocketAddr::new(self.address, port)
     }

@@ -110,6 +110,14 @@ impl Netns {
         })
     }
 
+    /// Reads a file that differs by namespace, such as one under `/proc/thread-self/net`.
+    pub fn read(&self, path: impl AsRef<Path> + Send) -> Result<String> {
+        self.enter(move || {
+            let path = path.as_ref();
+            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+        })
+    }
+
     /// Makes this namespace a router.
     pub fn forward(&self) -> Result<()> {
         if self.has_ipv6() {

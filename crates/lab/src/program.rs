@@ -5,10 +5,21 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+
+use crate::Unsupported;
 
 /// Under `sudo` and `su` the search path may lack these.
 const SYSTEM_DIRECTORIES: [&str; 2] = ["/usr/sbin", "/sbin"];
+/// How the tools report that the kernel was built without something.
+const MISSING_FEATURE: [&str; 6] = [
+    "Unknown device type",
+    "qdisc kind is unknown",
+    "not supported",
+    "Could not process rule: No such file or directory",
+    "Table does not exist",
+    "missing kernel module",
+];
 
 fn locate(program: &str) -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
@@ -54,7 +65,13 @@ pub(crate) fn run(line: &str, input: &str) -> Result<String> {
     let output = child.wait_with_output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     let steps = if input.is_empty() { String::new() } else { format!(" on {input:?}") };
-    ensure!(output.status.success(), "`{line}`{steps} failed: {}", complaint.trim());
+    if !output.status.success() {
+        let failure = format!("`{line}`{steps} failed: {}", complaint.trim());
+        if MISSING_FEATURE.iter().any(|words| complaint.contains(words)) {
+            bail!(Unsupported(failure));
+        }
+        bail!(failure);
+    }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 

@@ -3,4 +3,5 @@
 pub mod collect;
 pub mod netlink;
 pub mod netns;
+pub mod rig;
 pub mod trace;

@@ -1,0 +1,133 @@
+//! The catalogue. A fault is named after its cause, with a suffix for a variant.
+
+mod checksum;
+mod conntrack;
+mod firewall;
+mod healthy;
+mod host_wide;
+mod ip;
+mod link;
+mod tap;
+mod tcp;
+mod udp;
+
+use anyhow::{Context, Result};
+use dropsleuth_linux::rig::Hook;
+
+use crate::Family::{V4, V6};
+use crate::flow::Flow;
+use crate::site::Site;
+
+type Flows = Result<Vec<Flow>>;
+type Build = fn(&mut Site) -> Flows;
+
+#[derive(Debug)]
+pub struct Fault {
+    pub name: &'static str,
+    pub about: &'static str,
+    /// It changes a host-wide setting or adds a device to the host, so it runs only where
+    /// `DROPSLEUTH_DISPOSABLE_HOST=1`.
+    pub changes_host: bool,
+    pub(crate) build: Build,
+}
+
+impl Fault {
+    pub fn named(name: &str) -> Result<&'static Fault> {
+        let wanted = name.trim().to_lowercase().replace('_', "-").replace("neighbor", "neighbour");
+        FAULTS.iter().find(|fault| fault.name == wanted).with_context(|| {
+            let likeness = |name: &&str| strsim::sorensen_dice(name, &wanted);
+            let names = FAULTS.iter().map(|fault| fault.name);
+            let closest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+            format!(
+                "unknown fault {name:?}; the closest is {}, and `dropsleuth lab list` shows all",
+                closest.unwrap_or_default()
+            )
+        })
+    }
+}
+
+const fn fault(name: &'static str, about: &'static str, build: Build) -> Fault {
+    Fault { name, about, changes_host: false, build }
+}
+
+const fn host_wide(name: &'static str, about: &'static str, build: Build) -> Fault {
+    Fault { name, about, changes_host: true, build }
+}
+
+/// In the order of a packet's way. Their counts differ, so that a mix-up cannot pass.
+#[rustfmt::skip]
+pub static FAULTS: &[Fault] = &[
+    host_wide("softnet-backlog-full", "bursts of 40 into a CPU backlog of 10", host_wide::softnet_backlog),
+    fault("qdisc-drop", "a sender outruns its tbf qdisc", link::qdisc_at_sender),
+    fault("qdisc-drop-forwarded", "a router's tbf qdisc overflows", link::qdisc_at_router),
+    fault("bpf-program-drop", "a tc ingress program drops everything", |site| link::bpf(site, Hook::TcIngress)),
+    fault("bpf-program-drop-xdp", "an XDP program in the driver drops everything", |site| link::bpf(site, Hook::Xdp)),
+    fault("bpf-program-drop-xdp-generic", "the same in generic XDP, which has no counter", |site| link::bpf(site, Hook::GenericXdp)),
+    fault("tap-queue-full", "a stalled guest behind a bridged tap", tap::bridged_tap),
+    fault("tap-queue-full-tun", "a stalled VPN behind a routed tun", tap::routed_tun),
+    fault("tap-queue-full-macvtap", "a stalled guest behind a macvtap", tap::macvtap),
+    fault("bridge-drop", "frames arrive on a port that is not forwarding", link::bridge_port_not_forwarding),
+    fault("bridge-drop-isolated", "frames between two isolated bridge ports", link::bridge_ports_isolated),
+    fault("tunnel-checksum-offload", "VXLAN frames with a bad outer checksum", checksum::vxlan),
+    fault("mtu-exceeded", "too big to forward, and DF is set", |site| ip::too_big(site, V4)),
+    fault("mtu-exceeded-ipv6", "too big to forward, over IPv6", |site| ip::too_big(site, V6)),
+    fault("mtu-exceeded-veth", "frames larger than the veth peer's MTU", link::over_peer_mtu),
+    fault("no-route", "a router has no route to the destination", |site| ip::no_route(site, V4)),
+    fault("no-route-ipv6", "the same over IPv6", |site| ip::no_route(site, V6)),
+    fault("ttl-exceeded", "the TTL runs out at a router", |site| ip::ttl(site, V4)),
+    fault("ttl-exceeded-ipv6", "the hop limit runs out at a router", |site| ip::ttl(site, V6)),
+    fault("rp-filter", "an asymmetric route meets strict rp_filter", ip::rp_filter),
+    fault("bad-checksum", "small UDP datagrams, rejected on arrival", checksum::small_udp),
+    fault("bad-checksum-large", "large UDP datagrams, rejected only when read", checksum::large_udp),
+    fault("bad-checksum-tcp", "TCP segments with a bad checksum", checksum::tcp),
+    fault("bad-checksum-ip", "IP headers with a bad checksum", checksum::ip_header),
+    fault("ip-reassembly-failure", "first fragments whose rest never comes", ip::lone_fragments),
+    fault("neighbour-unresolved", "nobody answers ARP", |site| ip::silent_neighbour(site, V4)),
+    fault("neighbour-unresolved-ipv6", "nobody answers neighbour discovery", |site| ip::silent_neighbour(site, V6)),
+    host_wide("neighbour-table-overflow", "more neighbours than gc_thresh3 allows", host_wide::neighbour_table),
+    fault("firewall-drop", "an nftables rule without a counter", firewall::nft_rule),
+    fault("firewall-drop-policy", "an nftables chain whose policy is drop", firewall::nft_policy),
+    fault("firewall-drop-iptables", "an iptables-legacy rule", firewall::legacy_rule),
+    fault("conntrack-table-full", "new flows meet a table full of live ones", conntrack::table_full),
+    fault("conntrack-table-full-nftables", "a full table and an nftables rule together", |site| together(site, &[firewall::nft_rule, conntrack::table_full])),
+    fault("conntrack-table-full-iptables", "a full table and an iptables-legacy rule together", |site| together(site, &[firewall::legacy_rule, conntrack::table_full])),
+    fault("conntrack-insert-race", "two packets race to create one entry", conntrack::insert_race),
+    fault("nat-port-exhaustion", "100 flows share 10 NAT ports", conntrack::nat_ports),
+    fault("udp-rcvbuf-overflow", "a stalled reader with a small buffer", |site| udp::stalled_reader(site, V4)),
+    fault("udp-rcvbuf-overflow-ipv6", "the same over IPv6", |site| udp::stalled_reader(site, V6)),
+    fault("udp-rcvbuf-overflow-loopback", "64 KB datagrams into a buffer that rmem_max caps", udp::capped_buffer),
+    fault("udp-rcvbuf-overflow-two-sockets", "two stalled readers, and one that has room", udp::two_stalled_readers),
+    fault("udp-no-listener", "datagrams to a closed port", |site| udp::no_listener(site, V4)),
+    fault("udp-no-listener-ipv6", "the same over IPv6", |site| udp::no_listener(site, V6)),
+    fault("tcp-rcvbuf-overflow", "a reader shrinks its buffer below the open window", tcp::shrunken_buffer),
+    fault("listen-queue-overflow", "a server that does not accept", tcp::listen_queue),
+    host_wide("tcp-memory-pressure", "TCP holds more memory than tcp_mem allows", host_wide::tcp_memory),
+    fault("unhandled-protocol", "harmless: frames of a protocol that nobody speaks", link::unknown_ethertype),
+    host_wide("inactive-bond-slave", "harmless: frames on a bond's standby port", host_wide::standby_bond_port),
+    fault("conntrack-eviction", "harmless: a full table evicts unanswered flows", conntrack::eviction),
+    fault("several", "twelve faults at once in the same namespaces", |site| together(site, SEVERAL)),
+    fault("healthy", "no loss: heavy TCP and UDP over a bridge and a router", healthy::build),
+];
+
+const SEVERAL: &[Build] = &[
+    link::qdisc_at_sender,
+    link::over_peer_mtu,
+    tap::bridged_tap,
+    |site| ip::ttl(site, V4),
+    |site| ip::no_route(site, V6),
+    |site| ip::silent_neighbour(site, V4),
+    ip::rp_filter,
+    checksum::small_udp,
+    firewall::nft_rule,
+    |site| udp::stalled_reader(site, V4),
+    |site| udp::no_listener(site, V4),
+    tcp::listen_queue,
+];
+
+fn together(site: &mut Site, builds: &[Build]) -> Flows {
+    let mut flows = Vec::new();
+    for build in builds {
+        flows.extend(build(site)?);
+    }
+    Ok(flows)
+}

@@ -1,0 +1,117 @@
+//! Loss at TCP sockets. Its senders are made by hand, because a real one retransmits on a timer.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::report::Cause;
+use dropsleuth_linux::rig::TunMode;
+use rustix::io::ioctl_fionread;
+use rustix::net::sockopt;
+
+use super::Flows;
+use crate::craft::{self, ACK, IP_HEADER, SYN, Segment};
+use crate::flow::{Flow, SERVICE};
+use crate::site::{Site, create_tun};
+use crate::wait::PATIENCE;
+use crate::{Expected, Family, Link, Netns, Owner, traffic, wait_until};
+
+const SEGMENT: usize = 1000;
+
+pub fn listen(netns: &Netns, at: SocketAddr) -> Result<TcpListener> {
+    netns.enter(|| TcpListener::bind(at).with_context(|| format!("cannot listen on {at}")))
+}
+
+pub fn accept_all(listener: &TcpListener) -> Result<u64> {
+    listener.set_nonblocking(true)?;
+    Ok(listener.incoming().take_while(Result::is_ok).count() as u64)
+}
+
+pub fn listen_queue(site: &mut Site) -> Flows {
+    const BACKLOG: i32 = 4;
+    let Link { near, far } = site.link(Family::V4)?;
+    let (source, to) = (near.address, far.at(SERVICE));
+    let listener = listen(&far.netns, to)?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    let owner = Owner::of(&far.netns, listener)?;
+    let expected = Expected::at_socket(Cause::ListenQueueOverflow, &far.netns, to).owned_by(&owner);
+    let mut latecomers = craft::packets(&near, &far, 55, move |index| {
+        craft::tcp((source, 20_000 + index).into(), to, Segment::OPENING, &[])
+    })?;
+    let mut waiting = Vec::new();
+    let send = Box::new(move || {
+        // The queue holds one more than its backlog.
+        traffic::burst(&near.netns, BACKLOG as u64 + 1, |_| {
+            waiting.push(TcpStream::connect_timeout(&to, PATIENCE)?);
+            Ok(())
+        })?;
+        Ok(waiting.len() as u64 + latecomers()?)
+    });
+    let receive = Box::new(move || accept_all(&owner.borrow_file()?.into()));
+    Ok(vec![Flow::new(expected, send, receive)])
+}
+
+/// The window was offered before the buffer shrank, so the sender may fill it.
+pub fn shrunken_buffer(site: &mut Site) -> Flows {
+    let (peer, stream) = Peer::connect(site)?;
+    sockopt::set_socket_recv_buffer_size(&stream, 4096)?;
+    Ok(vec![peer.flood(stream, Cause::TcpRcvbufOverflow)?])
+}
+
+/// The far end of a TCP connection, played through a tun device.
+pub struct Peer {
+    netns: Netns,
+    tun: File,
+    from: SocketAddr,
+    to: SocketAddr,
+    /// The header of the first data segment.
+    start: Segment,
+}
+
+impl Peer {
+    /// Shakes hands with a server, and returns the server's end too.
+    pub fn connect(site: &mut Site) -> Result<(Self, TcpStream)> {
+        let subnet = site.subnet();
+        let server = site.port("server", "tun", subnet, 2)?;
+        let mut tun = create_tun(&server, TunMode::Tun, 10_000)?;
+        server.configure(&[])?;
+        let from = SocketAddr::new(Family::V4.address(subnet, 1), 20_000);
+        let to = server.at(SERVICE);
+        let listener = listen(&server.netns, to)?;
+        tun.write_all(&craft::tcp(from, to, Segment::OPENING, &[]))?;
+        rustix::io::ioctl_fionbio(&tun, true)?;
+        let mut answer = [0; 100];
+        wait_until("the server answers a SYN", || match tun.read(&mut answer) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            read => Ok(read? > 0),
+        })?;
+        let header = &answer[IP_HEADER..];
+        ensure!(header[13] == SYN | ACK, "the server refused the connection");
+        let acknowledged = u32::from_be_bytes(header[4..8].try_into()?).wrapping_add(1);
+        let start = Segment { flags: ACK, sequence: 1, acknowledged };
+        tun.write_all(&craft::tcp(from, to, start, &[]))?;
+        sockopt::set_socket_timeout(&listener, sockopt::Timeout::Recv, Some(PATIENCE))?;
+        Ok((Self { netns: server.netns, tun, from, to, start }, listener.accept()?.0))
+    }
+
+    /// Sends segments to a stalled reader, and repeats a refused one as a real sender would.
+    pub fn flood(self, stream: TcpStream, cause: Cause) -> Result<Flow> {
+        const COUNT: u64 = 40;
+        let Self { netns, mut tun, from, to, start } = self;
+        let owner = Arc::new(Owner::of(&netns, stream)?);
+        let expected = Expected::at_socket(cause, &netns, to).owned_by(&owner);
+        let queued_bytes = move || anyhow::Ok(ioctl_fionread(owner.borrow_file()?)?);
+        let accepted = queued_bytes.clone();
+        let send = Box::new(move || {
+            // The kernel has dealt with a packet by the time that its write to a tun returns.
+            for _ in 0..COUNT {
+                let next = Segment { sequence: start.sequence + accepted()? as u32, ..start };
+                tun.write_all(&craft::tcp(from, to, next, &[0x5a; SEGMENT]))?;
+            }
+            Ok(COUNT)
+        });
+        Ok(Flow::new(expected, send, Box::new(move || Ok(queued_bytes()? / SEGMENT as u64))))
+    }
+}

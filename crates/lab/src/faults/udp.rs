@@ -1,0 +1,61 @@
+//! Loss at UDP sockets.
+
+use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+
+use anyhow::{Result, bail};
+use dropsleuth_core::report::Cause;
+use rustix::net::sockopt;
+
+use super::Flows;
+use crate::flow::{End, Flow, SERVICE, datagrams, nobody, queue_of, receiver};
+use crate::site::Site;
+use crate::{Expected, Family, Link, Netns, Owner, Unsupported, traffic};
+
+const SMALL_BUFFER: usize = 16 << 10;
+
+pub fn stalled_reader(site: &mut Site, family: Family) -> Flows {
+    Ok(vec![small_buffer(&site.link(family)?, SERVICE, 500)?])
+}
+
+pub fn two_stalled_readers(site: &mut Site) -> Flows {
+    let link = site.link(Family::V4)?;
+    let send = datagrams(&link.near.netns, link.far.at(SERVICE), 200, 1000)?;
+    Ok(vec![
+        small_buffer(&link, SERVICE + 1, 500)?,
+        small_buffer(&link, SERVICE + 2, 300)?,
+        Flow { expected: None, send, receive: receiver(&link.far)? },
+    ])
+}
+
+/// The application asks for a large buffer, and `rmem_max` silently gives it less.
+pub fn capped_buffer(site: &mut Site) -> Flows {
+    const REQUEST: usize = 128 << 20;
+    const DATAGRAM: usize = 65_000;
+    let netns = site.netns("server")?;
+    let at = SocketAddr::from((Ipv4Addr::LOCALHOST, SERVICE));
+    let socket = traffic::listen_udp_with_buffer(&netns, at, REQUEST)?;
+    // The kernel doubles what it grants.
+    let granted = sockopt::socket_recv_buffer_size(&socket)?;
+    if granted >= 2 * REQUEST {
+        bail!(Unsupported("net.core.rmem_max is so large that it caps no sane request".into()));
+    }
+    let send = datagrams(&netns, at, (granted / DATAGRAM) as u64 + 200, DATAGRAM)?;
+    Ok(vec![overflow(&netns, socket, send)?])
+}
+
+pub fn no_listener(site: &mut Site, family: Family) -> Flows {
+    let Link { near, far } = site.link(family)?;
+    let send = datagrams(&near.netns, far.at(SERVICE), 130, 100)?;
+    Ok(vec![Flow::new(Expected::behind(Cause::UdpNoListener, &far), send, nobody())])
+}
+
+fn small_buffer(Link { near, far }: &Link, port: u16, count: u64) -> Result<Flow> {
+    let socket = traffic::listen_udp_with_buffer(&far.netns, far.at(port), SMALL_BUFFER)?;
+    overflow(&far.netns, socket, datagrams(&near.netns, far.at(port), count, 1000)?)
+}
+
+fn overflow(netns: &Netns, socket: UdpSocket, send: End) -> Result<Flow> {
+    let expected = Expected::at_socket(Cause::UdpRcvbufOverflow, netns, socket.local_addr()?);
+    let owner = Owner::of(netns, socket)?;
+    Ok(Flow::new(expected.owned_by(&owner), send, queue_of(owner)))
+}

@@ -1,0 +1,68 @@
+//! A stream of packets that is ready to be sent into a fault.
+
+use std::net::{SocketAddr, UdpSocket};
+
+use anyhow::Result;
+
+use crate::{Expected, Netns, Owner, Port, traffic};
+
+/// The port that the lab's receivers listen on. Each has an address of its own.
+pub(crate) const SERVICE: u16 = 9000;
+
+/// Does one end's work, and tells how many packets that end saw.
+pub(crate) type End = Box<dyn FnMut() -> Result<u64> + Send>;
+
+pub(crate) struct Flow {
+    pub expected: Option<Expected>,
+    /// Returns only when each packet has been delivered, queued or dropped.
+    pub send: End,
+    /// Runs after observation has ended, which thus sees the queues still full.
+    pub receive: End,
+}
+
+impl Flow {
+    pub fn new(expected: Expected, send: End, receive: End) -> Self {
+        Self { expected: Some(expected), send, receive }
+    }
+
+    /// `count` datagrams of `size` bytes to a receiver that has room for them all.
+    pub fn udp(
+        expected: Expected,
+        from: &Netns,
+        to: &Port,
+        count: u64,
+        size: usize,
+    ) -> Result<Self> {
+        Ok(Self::new(expected, datagrams(from, to.at(SERVICE), count, size)?, receiver(to)?))
+    }
+}
+
+pub(crate) fn datagrams(from: &Netns, to: SocketAddr, count: u64, size: usize) -> Result<End> {
+    Ok(datagrams_through(from, traffic::udp_sender(from, to)?, to, count, size))
+}
+
+pub(crate) fn datagrams_through(
+    from: &Netns,
+    socket: UdpSocket,
+    to: SocketAddr,
+    count: u64,
+    size: usize,
+) -> End {
+    let from = from.clone();
+    Box::new(move || traffic::send_udp_with(&from, &socket, to, count, size).map(|()| count))
+}
+
+pub(crate) fn receiver(at: &Port) -> Result<End> {
+    let socket = traffic::listen_udp(&at.netns, at.at(SERVICE))?;
+    Ok(Box::new(move || traffic::drain(&socket)))
+}
+
+/// Counts what waits in the owner's queue.
+pub(crate) fn queue_of(owner: Owner) -> End {
+    Box::new(move || traffic::drain(owner.borrow_file()?))
+}
+
+/// For packets that are addressed to no one.
+pub(crate) fn nobody() -> End {
+    Box::new(|| Ok(0))
+}
