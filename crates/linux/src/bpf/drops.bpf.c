@@ -109,6 +109,14 @@ static __always_inline bool is_sampled(struct tally *tally, const struct control
 	return !(nth & (nth - 1)) && (nth & 0x55555555);
 }
 
+// Every frame that a switch passes on is marked as for another host, and is wanted all the same.
+static __always_inline bool is_being_switched(struct sk_buff *skb, struct net_device *dev,
+					      const bool direct)
+{
+	return READ(dev, ifindex) != READ(skb, skb_iif) ||
+	       BPF_CORE_READ_BITFIELD_PROBED(dev, priv_flags) & (IFF_BRIDGE_PORT | IFF_OVS_DATAPATH);
+}
+
 static __always_inline u8 audience_of(struct sk_buff *skb, struct net_device *dev,
 				      const struct packet *packet, const bool direct)
 {
@@ -116,7 +124,7 @@ static __always_inline u8 audience_of(struct sk_buff *skb, struct net_device *de
 	if (type == PACKET_BROADCAST || type == PACKET_MULTICAST || type == PACKET_LOOPBACK ||
 	    is_to_ip_group(packet))
 		return AUDIENCE_GROUP;
-	if (type == PACKET_OTHERHOST)
+	if (type == PACKET_OTHERHOST && dev && !is_being_switched(skb, dev, direct))
 		return AUDIENCE_OTHER_HOST;
 	// On the way out, only the Ethernet address shows ARP requests and subnet broadcasts.
 	if (dev && packet->data + ETHERNET_LENGTH == packet->network &&
@@ -199,7 +207,9 @@ static __always_inline int count_drop(u64 *arguments, const bool direct)
 	if (!is_sampled(tally, settings) && !first)
 		return 0;
 	struct usage *used = value_of(&usage);
-	if (!used || (!first && (int)(used->repeats_queued - settings->repeats_taken) >= MAX_QUEUED_REPEATS))
+	if (!used)
+		return 0;
+	if (!first && (int)(used->repeats_queued - settings->repeats_taken) >= MAX_QUEUED_REPEATS)
 		return 0;
 
 	struct example example = { .site = site, .first = first };

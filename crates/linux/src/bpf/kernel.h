@@ -26,6 +26,7 @@ enum { UPDATE_IF_ABSENT = 1 };
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, AF_NETLINK = 16 };
 enum { PACKET_BROADCAST = 1, PACKET_MULTICAST = 2, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
 enum { TCP_TIME_WAIT = 6, TCP_LISTEN = 10, TCP_NEW_SYN_RECV = 12 };
+enum { IFF_BRIDGE_PORT = 1 << 9, IFF_OVS_DATAPATH = 1 << 10 };
 enum { ARPHRD_ETHER = 1, SOCK_RCVBUF_LOCK = 2 };
 
 // Only the names of these matter.
@@ -58,6 +59,7 @@ struct net_device {
 	char name[16];
 	int ifindex;
 	unsigned short type;
+	unsigned long priv_flags;
 	possible_net_t nd_net;
 	struct netdev_queue *_tx;
 };

@@ -2,7 +2,7 @@
 // The maps that hold exact counts. trace/layout.rs mirrors these structs.
 #pragma once
 
-#include "kernel.h"
+#include "packet.h"
 
 enum { AUDIENCE_UNICAST, AUDIENCE_GROUP, AUDIENCE_OTHER_HOST };
 // How much a key tells. A drop that finds no room is counted one level down.
@@ -100,6 +100,17 @@ static __always_inline struct tally *tally_at(struct site *site, const u8 detail
 	return bpf_map_lookup_elem(&tallies, site);
 }
 
+// Leaves nothing that a sender could vary at will, but enough to tell harmless drops from loss.
+static __always_inline void forget_details(struct site *site)
+{
+	u16 type = site->ethertype;
+	site->ifindex = 0;
+	if (type && type != ETHERTYPE_IPV4 && type != ETHERTYPE_IPV6 && type != ETHERTYPE_ARP)
+		site->ethertype = ETHERTYPE_RESERVED;
+	if (site->ip_protocol != IP_TCP && site->ip_protocol != IP_UDP)
+		site->ip_protocol = 0;
+}
+
 // The most detailed tally that there is room for. Leaves its key in `site`.
 static __always_inline struct tally *find_tally(struct site *site, const struct control *settings,
 						bool *added)
@@ -112,7 +123,7 @@ static __always_inline struct tally *find_tally(struct site *site, const struct 
 	}
 	if ((tally = tally_at(site, DETAIL_DEVICE, settings, added)))
 		return tally;
-	site->ifindex = 0;
+	forget_details(site);
 	if ((tally = tally_at(site, DETAIL_OVERFLOW, settings, added)))
 		return tally;
 	// User space adds this key before the program starts, and never deletes it.

@@ -1,95 +1,15 @@
-//! The tracer against real drops, each test in a network namespace of its own.
+//! Drops of what sockets send.
 
 use std::net::{TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixDatagram;
-use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use dropsleuth_core::model::{Audience, ETHERTYPE_IPV6, IP_PROTOCOL_TCP, IP_PROTOCOL_UDP, Tally};
-use dropsleuth_linux::trace::{TraceOptions, Tracer};
+use dropsleuth_core::model::{Audience, ETHERTYPE_IPV6, IP_PROTOCOL_TCP};
 use rustix::net::sockopt;
-use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
-const PATIENCE: Duration = Duration::from_secs(60);
-
-fn sh(script: &str) {
-    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
-}
-
-/// Moves this thread to a new namespace, and returns its id.
-#[allow(unsafe_code)]
-fn enter_new_namespace() -> u64 {
-    // SAFETY: takes no pointers, and affects only this thread.
-    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
-    sh("ip link set lo up");
-    fs::metadata("/proc/thread-self/ns/net").unwrap().ino()
-}
-
-fn stay_on_this_cpu() {
-    let mut cpus = CpuSet::new();
-    cpus.set(sched_getcpu());
-    sched_setaffinity(None, &cpus).unwrap();
-}
-
-/// A busy kernel delivers later. Each CPU keeps the order, so this waits for all sent before.
-fn await_delivery() {
-    let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.send_to(b"x", socket.local_addr().unwrap()).unwrap();
-    socket.recv(&mut [0]).unwrap();
-}
-
-/// Runs the test with each attachment, and as on a kernel without reasons.
-fn with_each_tracer(test: impl Fn(&mut Tracer) + Sync) {
-    dropsleuth_lab::needs_root!();
-    for (force_raw_tp, withhold_reasons) in [(false, false), (true, false), (false, true)] {
-        let run = || {
-            stay_on_this_cpu();
-            let netns = Some(vec![enter_new_namespace()]);
-            let options = TraceOptions { netns, force_raw_tp, withhold_reasons };
-            let mut tracer = Tracer::attach(&options).unwrap();
-            let tracing = tracer.describe();
-            assert_eq!(tracing.attachment, if force_raw_tp { "raw_tp" } else { "tp_btf" });
-            assert_eq!(tracing.reasons, !withhold_reasons);
-            test(&mut tracer);
-        };
-        thread::scope(|scope| scope.spawn(run).join().unwrap());
-    }
-}
-
-/// Leaves out ICMP errors and the like, and what other tests drop without a namespace.
-fn read_udp(tracer: &mut Tracer) -> Vec<Tally> {
-    let mut tallies = tracer.read();
-    tallies.retain(|it| it.site.netns.is_some() && it.site.ip_protocol == Some(IP_PROTOCOL_UDP));
-    tallies
-}
-
-fn only(mut tallies: Vec<Tally>) -> Tally {
-    assert_eq!(tallies.len(), 1, "{tallies:#?}");
-    tallies.remove(0)
-}
-
-fn send(from: &str, to: &str, count: u64) {
-    let sender = UdpSocket::bind(from).unwrap();
-    sender.set_broadcast(true).unwrap();
-    for sent in 1..=count {
-        // A firewall's drop is an error to the sender.
-        let _ = sender.send_to(&[0; 100], to);
-        if sent % 100 == 0 || sent == count {
-            await_delivery();
-        }
-    }
-}
-
-fn firewall(hook: &str) {
-    sh(&format!(
-        "nft 'table inet t {{ chain c {{ type filter hook {hook} priority 0; \
-         udp dport < 100 drop; }}; }}'"
-    ));
-}
+use crate::{PATIENCE, enter_new_namespace, firewall, only, read_udp, send, sh, with_each_tracer};
 
 #[test]
 fn a_full_socket_is_counted_exactly_and_described() {
