@@ -1,0 +1,7 @@
+//! The collectors against real namespaces, compared with `ip`, `tc`, `ss` and `ethtool`.
+
+mod devices;
+mod namespaces;
+mod owners;
+mod sockets;
+mod support;
