@@ -18,6 +18,7 @@ ip           iproute2        iproute
 tc           iproute2        iproute-tc
 nft          nftables        nftables
 iptables     iptables        iptables-nft
+iptables-legacy iptables     iptables-legacy
 ethtool      ethtool         ethtool
 conntrack    conntrack       conntrack-tools
 ping         iputils-ping    iputils

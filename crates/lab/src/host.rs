@@ -9,7 +9,7 @@ use crate::netns::sysctl_path;
 
 /// This host cannot show a fault, through no mistake of the lab's.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
+#[error("this host cannot show it: {0}")]
 pub struct Unsupported(pub(crate) String);
 
 pub(crate) fn require_disposable() -> Result<()> {

@@ -18,6 +18,7 @@
 
 mod compare;
 mod craft;
+mod device;
 mod faults;
 mod flow;
 mod host;

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::Result;
 
-use crate::{Netns, wait_until};
+use crate::{Netns, device, wait_until};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Family {
@@ -86,7 +86,7 @@ impl Port {
     /// A device drops all it is given until the kernel has noticed its carrier.
     pub fn wait_until_up(&self) -> Result<()> {
         wait_until(&format!("{} is up", self.device), || {
-            Ok(self.netns.ip(&format!("link show dev {}", self.device))?.contains("state UP"))
+            device::is_running(&self.netns, &self.device)
         })
     }
 }
@@ -130,7 +130,7 @@ impl Link {
             far.mac_text(),
             far.netns.name(),
         ))?;
-        far.netns.ip(&format!("link set dev {} up", far.device))?;
+        device::set_up(&far.netns, &far.device)?;
         near.wait_until_up()?;
         far.wait_until_up()?;
         Ok(Self { near, far })

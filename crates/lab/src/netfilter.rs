@@ -1,75 +1,22 @@
 //! The two netfilter requests that no tool makes for us: filling conntrack, and holding packets.
 
-use std::os::fd::OwnedFd;
-
 use anyhow::{Context, Result, bail};
-use rustix::io::Errno;
-use rustix::net::{
-    AddressFamily, RecvFlags, SocketFlags, SocketType, netlink, recv, socket_with, sockopt,
-};
+use dropsleuth_linux::netlink::{Netlink, Request};
+use rustix::net::sockopt;
 
 use crate::netns::sysctl_path;
 use crate::wait::unless_stopped;
 use crate::{Netns, Unsupported};
 
-const NLMSG_ERROR: u16 = 2;
-const NLM_F_REQUEST: u16 = 1;
-const NLM_F_CREATE: u16 = 0x400;
-const NESTED: u16 = 0x8000;
-const NFPROTO_IPV4: u8 = 2;
-
-/// About 350 MB of kernel memory.
+/// IPv4, version 0, and queue 0 where that matters.
+const HEADER: [u8; 4] = [2, 0, 0, 0];
+/// About 300 MB of kernel memory.
 const LARGEST_TABLE: u32 = 1 << 20;
 
-struct Socket(OwnedFd);
-
-impl Socket {
-    fn open(netns: &Netns) -> Result<Self> {
-        let (family, protocol) = (AddressFamily::NETLINK, Some(netlink::NETFILTER));
-        let open = || Ok(socket_with(family, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?);
-        let socket = netns.enter(open)?;
-        sockopt::set_socket_recv_buffer_size_force(&socket, 8 << 20)?;
-        Ok(Self(socket))
-    }
-
-    /// The kernel handles requests during the write, and answers only those that fail.
-    fn request(&self, messages: &[u8]) -> Result<()> {
-        rustix::io::write(&self.0, messages)?;
-        let mut head = [0; 20];
-        loop {
-            match recv(&self.0, &mut head[..], RecvFlags::DONTWAIT) {
-                Err(Errno::AGAIN) => return Ok(()),
-                received => received?,
-            };
-            if head[4..6] == NLMSG_ERROR.to_ne_bytes() {
-                let code = i32::from_ne_bytes([head[16], head[17], head[18], head[19]]);
-                bail!(std::io::Error::from_raw_os_error(-code));
-            }
-        }
-    }
-}
-
-fn message(kind: u16, flags: u16, attributes: &[u8]) -> Vec<u8> {
-    let length = 20 + attributes.len() as u32;
-    [
-        &length.to_ne_bytes()[..],
-        &kind.to_ne_bytes(),
-        &(NLM_F_REQUEST | flags).to_ne_bytes(),
-        &[0; 8],
-        &[NFPROTO_IPV4, 0, 0, 0],
-        attributes,
-    ]
-    .concat()
-}
-
-fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
-    let length = 4 + value.len();
-    let padding = &[0; 3][..length.next_multiple_of(4) - length];
-    [&(length as u16).to_ne_bytes()[..], &kind.to_ne_bytes(), value, padding].concat()
-}
-
-fn nest(kind: u16, members: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | NESTED, &members.concat())
+fn open(netns: &Netns) -> Result<Netlink> {
+    let socket = netns.enter(|| Ok(Netlink::netfilter()?))?;
+    sockopt::set_socket_recv_buffer_size_force(&socket, 8 << 20)?;
+    Ok(socket)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,7 +29,7 @@ pub(crate) enum Entries {
 /// One namespace's conntrack table. The limit is the host's, but each namespace may reach it.
 pub(crate) struct Conntrack {
     netns: Netns,
-    socket: Socket,
+    socket: Netlink,
     limit: u32,
     made: u32,
 }
@@ -101,7 +48,7 @@ impl Conntrack {
                  {LARGEST_TABLE} entries"
             )));
         }
-        Ok(Self { netns: netns.clone(), socket: Socket::open(netns)?, limit, made: 0 })
+        Ok(Self { netns: netns.clone(), socket: open(netns)?, limit, made: 0 })
     }
 
     pub fn room(&self) -> Result<u32> {
@@ -110,25 +57,34 @@ impl Conntrack {
 
     pub fn fill(&mut self, entries: Entries) -> Result<()> {
         const BATCH: u32 = 512;
+        const MARKER: [u8; 4] = [0xa5; 4];
         // Built once and patched, because this loop is most of the fault's run time.
-        let marker = 0xa5a5_a5a5_u32.to_be_bytes();
-        let template = new_entry(marker, entries);
+        let template = new_entry(MARKER, entries).encode(0, 0);
         let slots: Vec<_> =
-            (0..template.len()).filter(|&at| template[at..].starts_with(&marker)).collect();
+            (0..template.len()).filter(|&at| template[at..].starts_with(&MARKER)).collect();
         let mut left = self.room()?;
         while left > 0 {
             let count = left.min(BATCH);
-            let mut batch = template.repeat(count as usize);
+            let mut batch = template.repeat(count as usize - 1);
             for entry in batch.chunks_mut(template.len()) {
-                self.made += 1;
-                let client = (0x6440_0000 + self.made).to_be_bytes();
+                let client = self.next_client();
                 slots.iter().for_each(|&at| entry[at..at + 4].copy_from_slice(&client));
             }
-            self.socket.request(&batch).context("cannot add conntrack entries")?;
+            if !batch.is_empty() {
+                rustix::io::write(&self.socket, &batch)?;
+            }
+            // The last one asks for an answer, and speaks for the rest.
+            let last = new_entry(self.next_client(), entries);
+            self.socket.execute(&last).context("cannot add conntrack entries")?;
             unless_stopped()?;
             left -= count;
         }
         Ok(())
+    }
+
+    fn next_client(&mut self) -> [u8; 4] {
+        self.made += 1;
+        (u32::from_be_bytes([100, 64, 0, 0]) + self.made).to_be_bytes()
     }
 }
 
@@ -136,49 +92,56 @@ fn setting(netns: &Netns, key: &str) -> Result<u32> {
     Ok(netns.read(sysctl_path(key))?.trim().parse()?)
 }
 
-/// A UDP flow from `client` to a name server. The numbers are those of nfnetlink_conntrack.h.
-fn new_entry(client: [u8; 4], entries: Entries) -> Vec<u8> {
+/// A UDP flow from `client` to a name server.
+fn new_entry(client: [u8; 4], entries: Entries) -> Request {
     const CT_NEW: u16 = 1 << 8;
+    const NLM_F_CREATE: u16 = 0x400;
+    const ORIGINAL: u16 = 1;
+    const REPLY: u16 = 2;
+    const STATUS: u16 = 3;
+    const TIMEOUT: u16 = 7;
     const SEEN_REPLY_AND_ASSURED: u32 = 0b110;
     const CONFIRMED: u32 = 0b1000;
     const ONE_DAY: u32 = 86_400;
-    let tuple = |kind, from: ([u8; 4], u16), to: ([u8; 4], u16)| {
-        let addresses = [attribute(1, &from.0), attribute(2, &to.0)];
-        let ports = [from.1, to.1].map(u16::to_be_bytes);
-        let udp = [attribute(1, &[17]), attribute(2, &ports[0]), attribute(3, &ports[1])];
-        nest(kind, &[nest(1, &addresses), nest(2, &udp)])
-    };
     let (client, server) = ((client, 40_000), ([192, 0, 2, 53], 53));
     let status = CONFIRMED | if entries == Entries::Assured { SEEN_REPLY_AND_ASSURED } else { 0 };
-    let attributes = [
-        tuple(1, client, server),
-        tuple(2, server, client),
-        attribute(3, &status.to_be_bytes()),
-        attribute(7, &ONE_DAY.to_be_bytes()),
-    ];
-    message(CT_NEW, NLM_F_CREATE, &attributes.concat())
+    Request::new(CT_NEW, &HEADER)
+        .flags(NLM_F_CREATE)
+        .nested(ORIGINAL, |tuple| udp_tuple(tuple, client, server))
+        .nested(REPLY, |tuple| udp_tuple(tuple, server, client))
+        .attribute(STATUS, &status.to_be_bytes())
+        .attribute(TIMEOUT, &ONE_DAY.to_be_bytes())
+}
+
+/// The addresses, then the protocol and ports, numbered as in nfnetlink_conntrack.h.
+fn udp_tuple(tuple: Request, from: ([u8; 4], u16), to: ([u8; 4], u16)) -> Request {
+    const UDP: u8 = 17;
+    tuple.nested(1, |ip| ip.attribute(1, &from.0).attribute(2, &to.0)).nested(2, |protocol| {
+        let protocol = protocol.attribute(1, &[UDP]);
+        protocol.attribute(2, &from.1.to_be_bytes()).attribute(3, &to.1.to_be_bytes())
+    })
 }
 
 /// Netfilter's queue 0, where packets wait until they are released.
-pub(crate) struct Queue(Socket);
+pub(crate) struct Queue(Netlink);
 
 impl Queue {
     pub fn bind(netns: &Netns) -> Result<Self> {
         const CONFIG: u16 = 3 << 8 | 2;
         const BIND: [u8; 4] = [1, 0, 0, 0];
         const COPY_NO_PAYLOAD: [u8; 5] = [0, 0, 0, 0, 1];
-        let socket = Socket::open(netns)?;
-        let settings = [attribute(1, &BIND), attribute(2, &COPY_NO_PAYLOAD)].concat();
-        socket.request(&message(CONFIG, 0, &settings)).context("cannot bind a netfilter queue")?;
+        let mut socket = open(netns)?;
+        let bind = Request::new(CONFIG, &HEADER).attribute(1, &BIND).attribute(2, &COPY_NO_PAYLOAD);
+        socket.execute(&bind).context("cannot bind a netfilter queue")?;
         Ok(Self(socket))
     }
 
     /// Lets the first `count` packets go on, in the order in which they came.
-    pub fn release(&self, count: u32) -> Result<()> {
+    pub fn release(&mut self, count: u32) -> Result<()> {
         const VERDICT_BATCH: u16 = 3 << 8 | 3;
         const ACCEPT: u32 = 1;
         let verdict = [ACCEPT, count].map(u32::to_be_bytes).concat();
-        let request = message(VERDICT_BATCH, 0, &attribute(2, &verdict));
-        self.0.request(&request).context("cannot release queued packets")
+        let request = Request::new(VERDICT_BATCH, &HEADER).attribute(2, &verdict);
+        self.0.execute(&request).context("cannot release queued packets")
     }
 }

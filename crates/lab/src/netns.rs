@@ -11,7 +11,7 @@ use dropsleuth_linux::netns::{self, NetnsHandle};
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::wait::unless_stopped;
-use crate::{is_root, program};
+use crate::{device, is_root, program};
 
 const PREFIX: &str = "dslab-";
 
@@ -66,7 +66,7 @@ impl Netns {
         netns.sysctl("net.ipv4.conf.all.rp_filter", 0)?;
         netns.sysctl("net.ipv4.conf.default.rp_filter", 0)?;
         netns.sysctl("net.ipv4.ip_forward", 0)?;
-        netns.ip("link set lo up")?;
+        device::set_up(&netns, "lo")?;
         Ok(netns)
     }
 

@@ -89,7 +89,7 @@ pub fn insert_race(site: &mut Site) -> Flows {
     let tun = create_tun(&sink, TunMode::Tun, 1000)?;
     router.ip(&format!("route add {} dev {}", sink.address, sink.device))?;
     router.run("iptables-legacy --wait -A FORWARD -m conntrack --ctstate NEW -j NFQUEUE")?;
-    let queue = Queue::bind(&router)?;
+    let mut queue = Queue::bind(&router)?;
     let (source, to) = (near.address, sink.at(SERVICE));
     let mut syns = craft::packets(&near, &far, PACKETS.into(), move |index| {
         craft::tcp((source, FIRST_SOURCE_PORT + index / 2).into(), to, Segment::OPENING, &[])

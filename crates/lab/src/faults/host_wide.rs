@@ -53,7 +53,12 @@ pub fn softnet_backlog(site: &mut Site) -> Flows {
 pub fn neighbour_table(site: &mut Site) -> Flows {
     const NEIGHBOURS: u64 = 150;
     let Link { near, far } = site.link(Family::V4)?;
-    near.netns.ip(&format!("route add 10.78.0.0/24 dev {}", near.device))?;
+    // On older kernels loopback needs an entry too, and would not get one.
+    near.netns.ip(&format!(
+        "route add 10.78.0.0/24 dev {}
+         neigh replace 127.0.0.1 dev lo lladdr 00:00:00:00:00:00 nud permanent",
+        near.device
+    ))?;
     far.netns.ip("route add local 10.78.0.0/24 dev lo")?;
     for (threshold, entries) in [(1, 8), (2, 16), (3, 32)] {
         let key = format!("net.ipv4.neigh.default.gc_thresh{threshold}");
