@@ -21,7 +21,8 @@ enum { false, true };
 #define READ_BITS(object, field) \
 	(direct ? BPF_CORE_READ_BITFIELD(object, field) : BPF_CORE_READ_BITFIELD_PROBED(object, field))
 
-enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_HASH = 5, MAP_QUEUE = 22, MAP_RINGBUF = 27 };
+enum { MAP_HASH = 1, MAP_ARRAY = 2, MAP_PERCPU_HASH = 5, MAP_PERCPU_ARRAY = 6 };
+enum { MAP_QUEUE = 22, MAP_RINGBUF = 27 };
 enum { UPDATE_IF_ABSENT = 1 };
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, AF_NETLINK = 16 };
 enum { PACKET_BROADCAST = 1, PACKET_MULTICAST = 2, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
@@ -32,12 +33,24 @@ enum { ARPHRD_ETHER = 1, SOCK_RCVBUF_LOCK = 2 };
 // Only the names of these matter.
 enum skb_drop_reason { SKB_DROP_REASON_NOT_SPECIFIED };
 enum bpf_func_id { BPF_FUNC_ringbuf_output, BPF_FUNC_snprintf };
+enum special_kfunc_type { KF_bpf_rdonly_cast };
+
+// From 6.2 a program may say what an address points to, and then read from there without a call.
+extern void *bpf_rdonly_cast(const void *address, u32 type) __ksym __weak;
+#define CAN_CAST (direct && bpf_core_enum_value_exists(enum special_kfunc_type, KF_bpf_rdonly_cast))
+#define CAST(type, address) ((type *)bpf_rdonly_cast(address, bpf_core_type_id_kernel(type)))
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 
 typedef struct {
 	int counter;
 } atomic_t;
+
+// Stands for any 16 bytes.
+struct __kernel_timespec {
+	long long tv_sec;
+	long long tv_nsec;
+};
 
 struct ns_common {
 	unsigned int inum;

@@ -32,11 +32,12 @@ struct tcp_header {
 };
 
 struct packet {
-	// Copied in one go, since each copy costs a helper call. It holds the ports of most packets.
+	// Copied in one go, since each copy may cost a helper call. It holds the ports of most packets.
 	union {
 		struct ipv4_header v4;
 		struct ipv6_header v6;
 		u16 words[24];
+		u64 chunks[3][2];
 	} ip;
 	unsigned char *head;
 	u32 data, network, tail; // offsets from `head`
@@ -87,7 +88,21 @@ static __always_inline void parse_ipv6(struct packet *packet)
 	packet->transport = offset;
 }
 
-// `packet` must be zeroed.
+static __always_inline void copy_ip_header(struct packet *packet, const bool direct)
+{
+	unsigned char *start = packet->head + packet->network;
+	if (!CAN_CAST) {
+		bpf_probe_read_kernel(&packet->ip, sizeof(packet->ip), start);
+		return;
+	}
+#pragma unroll
+	for (int i = 0; i < 3; i++) {
+		struct __kernel_timespec *chunk = CAST(struct __kernel_timespec, start + i * 16);
+		packet->ip.chunks[i][0] = chunk->tv_sec;
+		packet->ip.chunks[i][1] = chunk->tv_nsec;
+	}
+}
+
 static __always_inline void parse(struct packet *packet, struct sk_buff *skb, u16 ethertype,
 				  const bool direct)
 {
@@ -95,11 +110,12 @@ static __always_inline void parse(struct packet *packet, struct sk_buff *skb, u1
 	packet->data = READ(skb, data) - packet->head;
 	packet->network = READ(skb, network_header);
 	packet->tail = READ(skb, tail);
+	packet->transport = packet->version = packet->protocol = packet->fragment = 0;
 	if (ethertype != ETHERTYPE_IPV4 && ethertype != ETHERTYPE_IPV6)
 		return;
 	if (packet->network + sizeof(struct ipv4_header) > packet->tail)
 		return;
-	bpf_probe_read_kernel(&packet->ip, sizeof(packet->ip), packet->head + packet->network);
+	copy_ip_header(packet, direct);
 	u8 version = packet->ip.v4.version_and_length >> 4;
 	if (version == 4 && ethertype == ETHERTYPE_IPV4)
 		parse_ipv4(packet);
@@ -145,7 +161,8 @@ static __always_inline u32 segments_of(struct sk_buff *skb, const struct packet 
 				       const bool direct)
 {
 	struct skb_shared_info *shared = (void *)(packet->head + READ(skb, end));
-	u32 size = BPF_CORE_READ(shared, gso_size);
+	u32 size = CAN_CAST ? CAST(struct skb_shared_info, shared)->gso_size :
+			      BPF_CORE_READ(shared, gso_size);
 	if (!size)
 		return 1;
 	u32 segments = BPF_CORE_READ(shared, gso_segs);

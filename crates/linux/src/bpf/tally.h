@@ -26,7 +26,9 @@ struct tally {
 // Written only by user space.
 struct control {
 	u32 capacity;
-	u32 filter_netns, withhold_reasons;
+	u32 filter_netns;
+	u32 first_netns[4]; // are in the filter's map too, but these are quicker to test
+	u32 withhold_reasons;
 	u32 epoch;
 	u32 round; // rises with each read
 	u32 keys_deleted, repeats_taken;
@@ -70,7 +72,7 @@ static __always_inline void *value_of(void *map)
 // Finds or adds the site's tally. No one cause may take much of the map, and each level of detail
 // leaves room for the coarser ones.
 static __always_inline struct tally *tally_at(struct site *site, const u8 detail,
-					      const struct control *settings, bool *added)
+					      const struct control *settings, u8 *added)
 {
 	site->detail = detail;
 	struct tally *tally = bpf_map_lookup_elem(&tallies, site);
@@ -113,7 +115,7 @@ static __always_inline void forget_details(struct site *site)
 
 // The most detailed tally that there is room for. Leaves its key in `site`.
 static __always_inline struct tally *find_tally(struct site *site, const struct control *settings,
-						bool *added)
+						u8 *added)
 {
 	struct tally *tally;
 	if (site->socket || site->port) {

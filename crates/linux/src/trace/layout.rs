@@ -1,4 +1,4 @@
-//! The structs shared with `bpf/tally.h` and `bpf/drops.bpf.c`.
+//! The structs shared with `bpf/tally.h` and `bpf/example.h`.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -39,6 +39,7 @@ pub struct Count {
 pub struct Control {
     pub capacity: u32,
     pub filter_netns: u32,
+    pub first_netns: [u32; 4],
     pub withhold_reasons: u32,
     pub epoch: u32,
     pub round: u32,

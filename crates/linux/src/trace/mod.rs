@@ -6,7 +6,9 @@ mod program;
 mod reasons;
 mod symbols;
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, mem};
 
@@ -70,7 +72,8 @@ struct Details {
 pub struct Tracer {
     program: Program,
     attachment: Attachment,
-    reasons: Reasons,
+    /// Loaded when first needed, so that watching starts sooner.
+    reasons: OnceCell<Reasons>,
     symbols: Symbols,
     counts: Counts,
     details: HashMap<Key, Details>,
@@ -86,7 +89,6 @@ impl Tracer {
         if !is_privileged() {
             return Err(TraceError::Unprivileged);
         }
-        let reasons = Reasons::load().ok_or(TraceError::NoBtf)?;
         let attach = |attachment| Program::attach(attachment, options).map(|it| (it, attachment));
         let attached = if options.force_raw_tp {
             attach(Attachment::Raw)
@@ -94,7 +96,9 @@ impl Tracer {
             attach(Attachment::Btf).or_else(|_| attach(Attachment::Raw))
         };
         let (program, attachment) = attached.map_err(|error| {
-            if program::is_refusal(&error) {
+            if !Path::new("/sys/kernel/btf/vmlinux").exists() {
+                TraceError::NoBtf
+            } else if program::is_refusal(&error) {
                 TraceError::Refused
             } else {
                 TraceError::Rejected(format!("{error:#}"))
@@ -103,7 +107,11 @@ impl Tracer {
         Ok(Self {
             program,
             attachment,
-            reasons: if options.withhold_reasons { Reasons::default() } else { reasons },
+            reasons: if options.withhold_reasons {
+                Reasons::default().into()
+            } else {
+                OnceCell::new()
+            },
             symbols: Symbols::default(),
             counts: Counts::default(),
             details: HashMap::new(),
@@ -112,18 +120,19 @@ impl Tracer {
         })
     }
 
+    /// The first call takes some milliseconds: make it once watching has begun.
     pub fn describe(&self) -> Tracing {
         let attachment = match self.attachment {
             Attachment::Btf => "tp_btf",
             Attachment::Raw => "raw_tp",
         };
-        Tracing { attachment: attachment.into(), reasons: self.reasons.exist() }
+        Tracing { attachment: attachment.into(), reasons: self.reasons().exist() }
     }
 
     /// The drops since the previous read, one tally for each site.
     pub fn read(&mut self) -> Vec<Tally> {
         let mut changes = self.counts.read(&mut self.program);
-        changes.retain(|change| self.reasons.is_drop(change.key.reason));
+        changes.retain(|change| self.reasons().is_drop(change.key.reason));
         self.program.control.round = self.program.control.round.wrapping_add(1);
         self.take_samples();
         self.symbols.resolve(changes.iter().map(|change| change.key.location));
@@ -164,8 +173,12 @@ impl Tracer {
         }
     }
 
-    fn site(&mut self, key: &Key) -> DropSite {
-        key.site(self.reasons.name(key.reason), self.symbols.name(key.location))
+    fn site(&self, key: &Key) -> DropSite {
+        key.site(self.reasons().name(key.reason), self.symbols.name(key.location))
+    }
+
+    fn reasons(&self) -> &Reasons {
+        self.reasons.get_or_init(Reasons::load)
     }
 
     fn take_samples(&mut self) {
@@ -173,7 +186,7 @@ impl Tracer {
         for _ in 0..capacity + MAX_QUEUED_REPEATS {
             let Some(sample) = self.program.next_sample() else { break };
             let key = sample.key;
-            if !self.reasons.is_drop(key.reason) {
+            if !self.reasons().is_drop(key.reason) {
                 continue;
             }
             if let Some(function) = sample.function() {

@@ -1,8 +1,8 @@
 //! Loads and attaches the BPF program, and gives typed access to its maps.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::thread;
 use std::time::Duration;
+use std::{array, thread};
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, pod_read_unaligned};
 use libbpf_rs::{
@@ -41,24 +41,22 @@ pub struct Program {
 impl Program {
     pub fn attach(attachment: Attachment, options: &TraceOptions) -> Result<Self> {
         let cpus = libbpf_rs::num_possible_cpus()?;
+        let namespaces: Vec<u32> =
+            options.netns.iter().flatten().filter_map(|&id| id.try_into().ok()).collect();
         let control = Control {
             // Each key takes 24 bytes on every CPU: 12 MiB with 128 of them.
-            capacity: match cpus {
-                ..=32 => 8192,
-                33..=128 => 4096,
-                _ => 2048,
-            },
+            capacity: if cpus <= 128 { 4096 } else { 2048 },
             filter_netns: options.netns.is_some().into(),
+            first_netns: array::from_fn(|index| namespaces.get(index).copied().unwrap_or(0)),
             withhold_reasons: options.withhold_reasons.into(),
             ..Control::zeroed()
         };
-        let namespaces = options.netns.as_deref().unwrap_or_default();
         let has_doorbell =
             attachment == Attachment::Btf && MapType::RingBuf.is_supported().unwrap_or(false);
         let object = load(attachment, control.capacity, namespaces.len() as u32, has_doorbell)?;
 
         let filter = map(&object, "namespaces")?;
-        for id in namespaces.iter().filter_map(|&id| u32::try_from(id).ok()) {
+        for id in namespaces {
             filter.update(&id.to_ne_bytes(), &[1], MapFlags::ANY)?;
         }
         let control_map = map(&object, "control")?;

@@ -1,6 +1,7 @@
 //! Drop reason names, read from BTF because their numbers differ from kernel to kernel.
 #![allow(unsafe_code)]
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
 use std::os::unix::ffi::OsStringExt;
@@ -12,70 +13,76 @@ use libbpf_sys as sys;
 /// Subsystems, which may be modules, put their id above the low 16 bits.
 const FIRST_SUBSYSTEM_REASON: u32 = 1 << 16;
 
+type Names = HashMap<u32, String>;
+
 #[derive(Default)]
 pub struct Reasons {
-    names: HashMap<u32, String>,
+    built_in: Names,
+    /// Read again for each unknown reason, since modules come and go.
+    of_modules: RefCell<Names>,
 }
 
 impl Reasons {
-    /// `None` when the kernel has no BTF.
-    pub fn load() -> Option<Self> {
-        let mut reasons = Self::default();
-        reasons.add(&Btf::kernel()?, 1);
-        Some(reasons)
+    pub fn load() -> Self {
+        let built_in = Btf::kernel().map(|kernel| names_in(&kernel, 1)).unwrap_or_default();
+        Self { built_in, ..Self::default() }
     }
 
     pub fn exist(&self) -> bool {
-        !self.names.is_empty()
+        !self.built_in.is_empty()
     }
 
     /// False for the values that say that the buffer was put to use.
     pub fn is_drop(&self, reason: u32) -> bool {
-        let name = self.names.get(&reason).map(String::as_str);
+        let name = self.built_in.get(&reason).map(String::as_str);
         !matches!(name, Some("SKB_CONSUMED" | "SKB_NOT_DROPPED_YET"))
     }
 
-    pub fn name(&mut self, reason: u32) -> Option<String> {
+    pub fn name(&self, reason: u32) -> Option<String> {
+        if let Some(name) = self.built_in.get(&reason) {
+            return (name != "NOT_SPECIFIED").then(|| name.clone());
+        }
         if !self.exist() {
             return None;
         }
-        if reason >= FIRST_SUBSYSTEM_REASON && !self.names.contains_key(&reason) {
-            self.add_modules();
+        let mut names = self.of_modules.borrow_mut();
+        if !names.contains_key(&reason) {
+            names.extend(names_in_modules());
         }
-        let name = self.names.entry(reason).or_insert_with(|| format!("UNKNOWN_{reason}"));
-        (name != "NOT_SPECIFIED" && name != "SKB_NOT_DROPPED_YET").then(|| name.clone())
+        Some(names.entry(reason).or_insert_with(|| format!("UNKNOWN_{reason}")).clone())
     }
+}
 
-    fn add_modules(&mut self) {
-        let (Some(kernel), Ok(files)) = (Btf::kernel(), fs::read_dir("/sys/kernel/btf")) else {
-            return;
-        };
-        for file in files.flatten().filter(|file| file.file_name() != "vmlinux") {
-            let name = CString::new(file.file_name().into_vec()).unwrap_or_default();
-            // SAFETY: both pointers are valid, and `kernel` outlives the module's BTF.
-            let module = unsafe { sys::btf__load_module_btf(name.as_ptr(), kernel.0.as_ptr()) };
-            if let Some(module) = NonNull::new(module).map(Btf) {
-                self.add(&module, kernel.type_count());
-            }
+fn names_in_modules() -> Names {
+    let mut names = Names::new();
+    let (Some(kernel), Ok(files)) = (Btf::kernel(), fs::read_dir("/sys/kernel/btf")) else {
+        return names;
+    };
+    for file in files.flatten().filter(|file| file.file_name() != "vmlinux") {
+        let name = CString::new(file.file_name().into_vec()).unwrap_or_default();
+        // SAFETY: both pointers are valid, and `kernel` outlives the module's BTF.
+        let module = unsafe { sys::btf__load_module_btf(name.as_ptr(), kernel.0.as_ptr()) };
+        if let Some(module) = NonNull::new(module).map(Btf) {
+            names.extend(names_in(&module, kernel.type_count()));
         }
     }
+    names
+}
 
-    fn add(&mut self, btf: &Btf, first_type: u32) {
-        for (enum_name, members) in (first_type..btf.type_count()).filter_map(|id| btf.enum_at(id))
-        {
-            if !enum_name.ends_with("_drop_reason") {
-                continue;
-            }
-            for member in members {
-                let (name, value) = (btf.text(member.name_off), member.val.cast_unsigned());
-                // Other enums of such a name hold numbers that never reach the tracepoint.
-                let is_reason = enum_name == "skb_drop_reason" || value >= FIRST_SUBSYSTEM_REASON;
-                if is_reason && !name.starts_with('_') {
-                    self.names.insert(value, name.trim_start_matches("SKB_DROP_REASON_").into());
-                }
+fn names_in(btf: &Btf, first_type: u32) -> Names {
+    let mut names = Names::new();
+    let enums = (first_type..btf.type_count()).filter_map(|id| btf.enum_at(id));
+    for (enum_name, members) in enums.filter(|(name, _)| name.ends_with("_drop_reason")) {
+        for member in members {
+            let (name, value) = (btf.text(member.name_off), member.val.cast_unsigned());
+            // Other enums of such a name hold numbers that never reach the tracepoint.
+            let is_reason = enum_name == "skb_drop_reason" || value >= FIRST_SUBSYSTEM_REASON;
+            if is_reason && !name.starts_with('_') {
+                names.insert(value, name.trim_start_matches("SKB_DROP_REASON_").into());
             }
         }
     }
+    names
 }
 
 /// libbpf-rs has a type for this, but cannot open a module's BTF.
