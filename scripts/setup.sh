@@ -23,6 +23,7 @@ ethtool      ethtool         ethtool
 conntrack    conntrack       conntrack-tools
 ping         iputils-ping    iputils
 tcpdump      tcpdump         tcpdump
+python3      python3         python3
 '
 needs[lint]='
 shellcheck   shellcheck      ShellCheck

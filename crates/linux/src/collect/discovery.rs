@@ -117,7 +117,7 @@ impl Discovery {
     fn update_members(&mut self, thorough: bool) {
         let mut before = std::mem::take(&mut self.members);
         let mut refused = Vec::new();
-        for pid in files::numbered_entries("/proc").into_iter().flatten() {
+        for pid in process::all() {
             let known = before.remove(&pid);
             let settled = known.is_some();
             let member = known.filter(|member| member.settled && !thorough).unwrap_or_else(|| {

@@ -29,6 +29,8 @@ pub struct Round<'a> {
     pub conntrack: conntrack::Access,
     /// Grows whenever a neighbour anywhere fails to answer.
     pub neighbour_failures: u64,
+    /// The namespace that a link was last found to lead to.
+    pub last_peer: Option<NetnsId>,
     pub replies: &'a mut ReplyBuffer,
     pub gaps: &'a mut Gaps,
 }
@@ -81,7 +83,7 @@ impl NamespaceReader {
         namespace.sysctls = self.sysctls.clone();
         if let (Some(route), Some(mut links)) = (&mut route, links) {
             self.add_driver_facts(route, place.id, &mut links, thorough, round);
-            self.peers.resolve(route, place.id, &mut links, round.places, thorough);
+            self.peers.resolve(route, place.id, &mut links, round, thorough);
             namespace.sysctls.append(&mut device_sysctls(&links));
             namespace.devices = links.into_iter().map(|link| link.device).collect();
             if thorough || self.unresolved.0 != round.neighbour_failures {

@@ -8,7 +8,7 @@ use dropsleuth_core::model::{NetnsId, Process};
 
 use super::gaps::{self, Gaps};
 use super::process::{self, Descriptor, Target};
-use super::{files, reader, taps};
+use super::{reader, taps};
 
 const LONGEST_WALK: Duration = Duration::from_secs(2);
 /// How long an answer stands while nothing is being dropped there.
@@ -131,7 +131,7 @@ struct Walk {
 impl Walk {
     fn new() -> Self {
         let (mut walk, start) = (Self::default(), Instant::now());
-        for pid in files::numbered_entries("/proc").into_iter().flatten() {
+        for pid in process::all() {
             match process::descriptors(pid) {
                 Ok(all) => all
                     .take_while(|_| start.elapsed() < LONGEST_WALK)

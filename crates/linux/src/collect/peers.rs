@@ -9,7 +9,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use dropsleuth_core::model::NetnsId;
 
 use super::links::Link;
-use super::place::{Place, Places};
+use super::namespace::Round;
+use super::place::Place;
 use crate::netlink::{Netlink, Request};
 
 const RTM_GETNSID: u16 = 90;
@@ -32,10 +33,10 @@ impl Peers {
         route: &mut Netlink,
         here: NetnsId,
         links: &mut [Link],
-        places: &Places,
+        round: &mut Round<'_>,
         thorough: bool,
     ) {
-        self.by_nsid.retain(|_, id| places.contains_key(id));
+        self.by_nsid.retain(|_, id| round.places.contains_key(id));
         let before = std::mem::take(&mut self.searches);
         let mut wanted = HashSet::new();
         for link in links.iter().filter(|link| link.device.link.is_some()) {
@@ -48,7 +49,7 @@ impl Peers {
             self.searches.insert((link.ifindex, nsid), searches.saturating_add(1));
         }
         if !wanted.is_empty() {
-            self.search(route, here, wanted, places);
+            self.search(route, here, wanted, round);
         }
         for link in links {
             if let (Some(nsid), Some(other_end)) = (link.link_nsid, &mut link.device.link) {
@@ -64,19 +65,21 @@ impl Peers {
         route: &mut Netlink,
         here: NetnsId,
         mut wanted: HashSet<i32>,
-        places: &Places,
+        round: &mut Round<'_>,
     ) {
         self.by_nsid.retain(|nsid, _| !wanted.contains(nsid));
         let numbered: HashSet<NetnsId> = self.by_nsid.values().copied().collect();
-        // Most links lead to the host, or to a namespace made at about the same time.
-        let mut candidates: Vec<&Place> = places.values().collect();
+        // Most links lead where the last one did, to the host, or to a namespace of the same age.
+        let mut candidates: Vec<&Place> = round.places.values().collect();
         candidates.sort_by_cached_key(|place| {
-            (numbered.contains(&place.id), !place.is_host, place.id.abs_diff(here))
+            let likely = place.is_host || round.last_peer == Some(place.id);
+            (numbered.contains(&place.id), !likely, place.id.abs_diff(here))
         });
         for place in candidates {
             if let Some(nsid) = nsid_of(route, place) {
                 self.by_nsid.insert(nsid, place.id);
                 if wanted.remove(&nsid) && wanted.is_empty() {
+                    round.last_peer = Some(place.id);
                     break;
                 }
             }

@@ -1,5 +1,6 @@
 //! Processes and the files that they hold open.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::AsFd;
 
@@ -27,6 +28,19 @@ pub fn status(pid: u32) -> Option<Status> {
         parent: fields.next()?.parse().ok()?,
         started: fields.nth(17)?.parse().ok()?,
     })
+}
+
+/// All processes but the kernel's own threads, which on a small host are most of them.
+pub fn all() -> impl Iterator<Item = u32> {
+    // In a pid namespace, pid 2 is an ordinary process.
+    let kernel = status(2).filter(|two| two.parent == 0 && two.process.name == "kthreadd");
+    let threads = kernel.and_then(|_| files::read("/proc/2/task/2/children").ok());
+    let threads: HashSet<u32> = threads
+        .iter()
+        .flat_map(|list| list.split(' '))
+        .filter_map(|pid| pid.parse().ok())
+        .collect();
+    files::numbered_entries("/proc").into_iter().flatten().filter(move |pid| !threads.contains(pid))
 }
 
 /// The network namespace of a process or thread, given its directory in `/proc`.

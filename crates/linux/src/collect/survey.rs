@@ -86,6 +86,7 @@ impl Survey {
             places,
             conntrack: conntrack::Access::probe(),
             neighbour_failures: neighbour_failures(snapshot),
+            last_peer: None,
             replies: &mut self.replies,
             gaps,
         };

@@ -4,4 +4,5 @@ mod devices;
 mod namespaces;
 mod owners;
 mod sockets;
+mod stock;
 mod support;

@@ -16,7 +16,7 @@ fn a_full_udp_socket_shows_what_sender_and_receiver_count() {
         let [full, _idle] =
             [address, "127.0.0.1:54"].map(|a| netns.run(|| UdpSocket::bind(a).unwrap()));
         set_socket_recv_buffer_size(&full, 8192).unwrap();
-        let mut collector = netns.collector();
+        let mut collector = netns.collector_with_sockets();
         assert_eq!(netns.within(&collector.snapshot(Depth::Full)).sockets, []);
 
         netns.send(address, 100);
@@ -47,7 +47,7 @@ fn a_listener_shows_its_queue_backlog_and_drops() {
     let listener = netns.run(|| TcpListener::bind("127.0.0.1:80").unwrap());
     rustix::net::listen(&listener, 2).unwrap();
     let address = listener.local_addr().unwrap();
-    let mut collector = netns.collector();
+    let mut collector = netns.collector_with_sockets();
     collector.snapshot(Depth::Full);
     let _waiting = netns.run(|| [(); 3].map(|()| TcpStream::connect(address).unwrap()));
     eventually("a connection is refused room", || {

@@ -63,6 +63,12 @@ impl Netns {
         }
     }
 
+    /// Where socket diagnostics are modules, `ss` loads them; the collector never does.
+    pub fn collector_with_sockets(&self) -> Collector {
+        self.sh("ss -tua");
+        self.collector()
+    }
+
     pub fn collector(&self) -> Collector {
         Collector::new(std::slice::from_ref(&self.name)).unwrap()
     }
