@@ -1,14 +1,21 @@
 #!/usr/bin/env bash
-# Runs the tracer's tests and every lab fault on stock kernels: test-kernels.sh BINARY SERIES...
+# Runs the tracer's and collectors' tests and every lab fault on stock kernels: test-kernels.sh BINARY SERIES...
 set -euo pipefail
 
 binary=$1
 shift
-tracer_tests=$(cargo test --workspace --locked --test trace --no-run --message-format json |
-    sed -n 's/.*"executable":"\([^"]*\/trace-[^"]*\)".*/\1/p')
+
+test_program() {
+    cargo test --workspace --locked --test "$1" --no-run --message-format json |
+        sed -n 's/.*"executable":"\([^"]*\/'"$1"'-[^"]*\)".*/\1/p'
+}
+
+tracer_tests=$(test_program trace)
+collector_tests=$(test_program collect)
 
 for series in "$@"; do
     echo "== Linux $series"
     DROPSLEUTH_REQUIRE_ROOT=1 "$(dirname "$0")/guest.sh" "$series" -- "$tracer_tests"
+    "$(dirname "$0")/guest.sh" "$series" -- "$collector_tests" --ignored --test-threads 1
     "$(dirname "$0")/guest.sh" "$series" -- "$binary" lab run --all
 done
