@@ -6,6 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use dropsleuth_core::format;
+use dropsleuth_core::model::Recording;
 use tempfile::NamedTempFile;
 
 /// Replaces `path` once `fill` has written everything; on failure the old file stays.
@@ -26,6 +28,10 @@ pub fn write_whole(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>)
         Ok(())
     };
     write().with_context(|| cannot_write(path))
+}
+
+pub fn save_recording(path: &Path, recording: &Recording) -> Result<()> {
+    write_whole(path, |out| Ok(format::write(recording, out)?))
 }
 
 /// Fails early, before a long observation whose result could not be saved.

@@ -32,6 +32,15 @@ pub fn share(part: u64, whole: u64) -> String {
     }
 }
 
+/// `940 Mbit/s`.
+pub fn bit_rate(bits_per_second: f64) -> String {
+    let units = [(1e9, "Gbit/s"), (1e6, "Mbit/s"), (1e3, "kbit/s")];
+    let (scale, unit) =
+        units.into_iter().find(|(scale, _)| bits_per_second >= *scale).unwrap_or((1.0, "bit/s"));
+    let value = bits_per_second / scale;
+    format!("{} {unit}", if value < 100.0 { (value * 10.0).round() / 10.0 } else { value.round() })
+}
+
 /// `a`, `a and b`, `a, b and c`; past `most` items, `a, b and 5 more`.
 pub fn list<T: ToString>(items: impl IntoIterator<Item = T>, most: usize) -> String {
     let mut words: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();

@@ -5,3 +5,4 @@ pub mod netlink;
 pub mod netns;
 pub mod rig;
 pub mod trace;
+pub mod watch;

@@ -2,18 +2,73 @@
 
 use anyhow::Result;
 use dropsleuth_core::report::Cause;
+use dropsleuth_core::rules::documentation;
+use serde_json::json;
 
-use crate::output::{Status, print};
-use crate::render::terminal::{Align, Terminal};
+use crate::output::{Status, print, print_json};
+use crate::render::terminal::{Align, BOLD, DIM, PLAIN, Terminal};
 
-/// List the causes of loss
+/// Tell what a cause means, how it shows and what helps
 #[derive(clap::Args)]
-pub struct Args {}
+#[command(after_help = "Example:\n  dropsleuth explain tap-queue-full")]
+pub struct Args {
+    /// The cause; without it, all are listed
+    cause: Option<Cause>,
 
-pub fn run(_: Args) -> Result<Status> {
+    /// Print the documentation as JSON
+    #[arg(long)]
+    json: bool,
+
+    /// Print the documentation as Markdown
+    #[arg(long, conflicts_with = "json")]
+    markdown: bool,
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    let causes = args.cause.as_ref().map_or(Cause::ALL, std::slice::from_ref);
+    if args.json {
+        let entry = |&cause: &Cause| json!({"cause": cause, "title": cause.title(), "documentation": documentation(cause)});
+        print_json(&json!({"causes": causes.iter().map(entry).collect::<Vec<_>>()}))?;
+    } else if args.markdown {
+        print(&markdown(causes))?;
+    } else {
+        print(&args.cause.map_or_else(list, page))?;
+    }
+    Ok(Status::Done)
+}
+
+fn paragraphs(cause: Cause) -> impl Iterator<Item = &'static str> {
+    documentation(cause).into_iter().flat_map(|text| text.split("\n\n"))
+}
+
+fn list() -> String {
     let mut out = Terminal::new();
     let rows = Cause::ALL.iter().map(|cause| vec![cause.name().into(), cause.title().into()]);
     out.table(&[("Cause", Align::Left), ("Meaning", Align::Left)], rows);
-    print(&out.finish())?;
-    Ok(Status::Done)
+    out.gap();
+    out.line(&[(DIM, "`dropsleuth explain CAUSE` tells how it shows and what helps.")]);
+    out.finish()
+}
+
+fn page(cause: Cause) -> String {
+    let mut out = Terminal::new();
+    out.line(&[(BOLD, cause.name()), (PLAIN, ": "), (PLAIN, cause.title())]);
+    for paragraph in paragraphs(cause) {
+        out.gap();
+        out.paragraph((PLAIN, "  "), (PLAIN, paragraph));
+    }
+    out.finish()
+}
+
+fn markdown(causes: &[Cause]) -> String {
+    let mut text = "# Causes\n\nThis page is the output of `dropsleuth explain --markdown`; its text lives with each rule.\n".to_owned();
+    let wrapping = textwrap::Options::new(100).word_splitter(textwrap::WordSplitter::NoHyphenation);
+    for &cause in causes {
+        text += &format!("\n## {cause}\n\n*{}*\n", cause.title());
+        text.extend(
+            paragraphs(cause)
+                .map(|paragraph| format!("\n{}\n", textwrap::fill(paragraph, &wrapping))),
+        );
+    }
+    text
 }

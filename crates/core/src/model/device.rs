@@ -54,6 +54,19 @@ pub struct Device {
     pub qdiscs: Vec<Qdisc>,
 }
 
+impl Device {
+    /// Takes over the facts of a later sighting, and keeps those that it lacks.
+    pub fn learn(&mut self, newer: &Device) {
+        if !newer.name.is_empty() {
+            self.name.clone_from(&newer.name);
+        }
+        learn_fields!(self, newer: ifindex, kind, driver, mac, mtu, up, carrier, txqueuelen, rx_queues, tx_queues);
+        learn_fields!(self, newer: master, link, bond_backup, bridge_port_state, tunnel_port, xdp_program);
+        learn_fields!(self, newer: holder, rings, channels);
+        self.offloads.extend(newer.offloads.iter().map(|(name, on)| (name.clone(), *on)));
+    }
+}
+
 /// Points at another device: by ifindex when live, by name in text.
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,7 @@
 //! The host, and the state that all of its namespaces share.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
@@ -49,4 +51,16 @@ pub struct Process {
     pub name: String,
     /// The state letter of `/proc/PID/stat`: `T` is stopped.
     pub state: Option<char>,
+}
+
+impl Process {
+    pub fn is_stopped(&self) -> bool {
+        matches!(self.state, Some('T' | 't'))
+    }
+}
+
+impl fmt::Display for Process {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} (pid {})", self.name, self.pid)
+    }
 }

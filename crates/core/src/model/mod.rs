@@ -3,12 +3,20 @@
 //! These types are the saved file format: new fields need a default, and none is ever renamed.
 //! Throughout, `None` and an absent counter mean "not known", never zero.
 
+/// Copies each listed `Option` field from `$newer` where it is set.
+macro_rules! learn_fields {
+    ($known:ident, $newer:ident: $($field:ident),*) => {
+        $(if $newer.$field.is_some() { $known.$field.clone_from(&$newer.$field); })*
+    };
+}
+
 mod counters;
 mod device;
 mod host;
 mod namespace;
 mod recording;
 mod socket;
+mod thin;
 mod trace;
 
 pub use counters::*;

@@ -18,6 +18,8 @@ pub struct Recording {
     pub scoped: bool,
     /// Set when drops were traced from the first snapshot to the last.
     pub tracing: Option<Tracing>,
+    /// What tracing would have needed, when there was none.
+    pub tracing_needs: Option<String>,
     /// Oldest first. Those between the first and the last may leave out what did not change.
     pub snapshots: Vec<Snapshot>,
 }

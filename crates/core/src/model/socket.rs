@@ -36,3 +36,22 @@ pub struct Socket {
     pub drops: Option<u64>,
     pub origin: Origin,
 }
+
+impl Socket {
+    /// Takes over the facts of a later sighting, but keeps the fullest queue.
+    pub fn learn(&mut self, newer: &Socket) {
+        self.kind = newer.kind;
+        self.origin.clone_from(&newer.origin);
+        self.queued = self.queued.max(newer.queued);
+        learn_fields!(self, newer: inode, local, remote, owner, limit, drops);
+    }
+
+    /// `udp 0.0.0.0:53`, or `tcp 10.0.0.1:80 < 10.0.0.2:40312` for a connection.
+    pub fn label(&self) -> Option<String> {
+        let protocol = if self.kind == SocketKind::Udp { "udp" } else { "tcp" };
+        Some(match self.remote.filter(|remote| remote.port() != 0) {
+            Some(remote) => format!("{protocol} {} < {remote}", self.local?),
+            None => format!("{protocol} {}", self.local?),
+        })
+    }
+}

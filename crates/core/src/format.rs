@@ -1,0 +1,95 @@
+//! The saved form of a recording: a magic line, a version, then JSON in one zstd frame.
+
+use std::io::{self, BufReader, BufWriter, Read, Write};
+
+use crate::model::Recording;
+
+const MAGIC: &[u8; 12] = b"dropsleuth\x00\n";
+/// Raised only for a change that an older build would misread; added fields need none.
+pub const VERSION: u32 = 1;
+/// The most JSON that a recording may hold, in bytes.
+pub const SIZE_LIMIT: u64 = 256 << 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("it is not a dropsleuth recording")]
+    NotARecording,
+    #[error(
+        "it was saved by a newer dropsleuth (format {0}; this one reads up to {VERSION}): upgrade to open it"
+    )]
+    Newer(u32),
+    #[error("it holds more than the limit of {} MiB", SIZE_LIMIT >> 20)]
+    TooLarge,
+    #[error("the recording is cut short or damaged ({0})")]
+    Damaged(String),
+}
+
+/// Whether a file that begins with these bytes is a recording.
+pub fn is_recording(start: &[u8]) -> bool {
+    start.starts_with(MAGIC)
+}
+
+pub fn write(recording: &Recording, mut out: impl Write) -> io::Result<()> {
+    out.write_all(MAGIC)?;
+    out.write_all(&VERSION.to_le_bytes())?;
+    let mut encoder = zstd::Encoder::new(out, 3)?;
+    encoder.include_checksum(true)?;
+    let mut buffered = BufWriter::new(encoder);
+    serde_json::to_writer(&mut buffered, recording)?;
+    buffered.into_inner()?.finish().map(drop)
+}
+
+pub fn read(mut input: impl Read) -> Result<Recording, ReadError> {
+    let damaged = |error: &dyn std::error::Error| ReadError::Damaged(error.to_string());
+    let (mut magic, mut version) = ([0; MAGIC.len()], [0; 4]);
+    if input.read_exact(&mut magic).is_err() || !is_recording(&magic) {
+        return Err(ReadError::NotARecording);
+    }
+    input.read_exact(&mut version).map_err(|error| damaged(&error))?;
+    let version = u32::from_le_bytes(version);
+    if version > VERSION {
+        return Err(ReadError::Newer(version));
+    }
+    let mut json = zstd::Decoder::new(input).map_err(|error| damaged(&error))?.take(SIZE_LIMIT);
+    let recording = serde_json::from_reader(BufReader::new(&mut json));
+    recording.map_err(|error| if json.limit() == 0 { ReadError::TooLarge } else { damaged(&error) })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::scene::Scene;
+
+    fn saved() -> (Recording, Vec<u8>) {
+        let recording =
+            Scene::traced().protocol("UdpNoPorts", 7).drops("NO_SOCKET", "udp_rcv", 7).build();
+        let mut bytes = Vec::new();
+        write(&recording, &mut bytes).unwrap();
+        (recording, bytes)
+    }
+
+    #[test]
+    fn a_recording_comes_back_whole() {
+        let (recording, bytes) = saved();
+        assert_eq!(read(&bytes[..]).unwrap(), recording);
+    }
+
+    #[test]
+    fn every_cut_is_refused() {
+        let (_, bytes) = saved();
+        for length in MAGIC.len()..bytes.len() {
+            assert!(
+                matches!(read(&bytes[..length]), Err(ReadError::Damaged(_))),
+                "cut at {length}"
+            );
+        }
+    }
+
+    #[test]
+    fn other_files_and_newer_versions_are_named() {
+        let (_, mut bytes) = saved();
+        bytes[MAGIC.len()] = 9;
+        assert!(matches!(read(&bytes[..]), Err(ReadError::Newer(9))));
+        assert!(matches!(read(&b"eth0: flags=4163<UP>"[..]), Err(ReadError::NotARecording)));
+    }
+}

@@ -1,0 +1,68 @@
+//! The counters that the ledger keeps accounts for.
+
+use crate::view::{Change, DeviceView, QdiscView, Spot, View};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Counter {
+    /// Of a namespace, under nstat's name.
+    Protocol(&'static str),
+    /// Of a namespace.
+    Conntrack(&'static str),
+    /// Of a device.
+    Link(&'static str),
+    /// A device's queueing drops.
+    Qdisc,
+    /// The drops of a device's tc filters.
+    Filters,
+}
+
+impl Counter {
+    pub fn is_per_device(self) -> bool {
+        !matches!(self, Counter::Protocol(_) | Counter::Conntrack(_))
+    }
+
+    pub fn change<'a>(self, view: &View<'a>, spot: Spot) -> Option<Change<'a>> {
+        let drops = |qdisc: &QdiscView<'a>| qdisc.stats.get("drops");
+        match self {
+            Counter::Protocol(name) => view.namespace(spot).protocols.get(name),
+            Counter::Conntrack(name) => view.namespace(spot).conntrack.get(name),
+            Counter::Link(name) => view.device(spot)?.stats.get(name),
+            Counter::Qdisc => Change::sum(outermost_qdiscs(view.device(spot)?).filter_map(drops)),
+            Counter::Filters => Change::sum(
+                view.device(spot)?
+                    .qdiscs
+                    .iter()
+                    .filter(|qdisc| holds_filters(qdisc))
+                    .filter_map(drops),
+            ),
+        }
+    }
+
+    pub fn label(self, view: &View, spot: Spot) -> String {
+        let device = view.device_name(spot).unwrap_or_default();
+        match self {
+            Counter::Protocol(name) => name.to_owned(),
+            Counter::Conntrack(name) => format!("conntrack {name}"),
+            Counter::Link(name) => format!("{device} {name}").trim_start().to_owned(),
+            Counter::Qdisc => format!("{device} qdisc dropped").trim_start().to_owned(),
+            Counter::Filters => format!("{device} tc filters dropped").trim_start().to_owned(),
+        }
+    }
+}
+
+pub fn holds_filters(qdisc: &QdiscView) -> bool {
+    matches!(qdisc.facts.kind.as_str(), "ingress" | "clsact")
+}
+
+/// A qdisc's drops include its children's, so only those without a known parent are added up.
+fn outermost_qdiscs<'v, 'a>(device: &'v DeviceView<'a>) -> impl Iterator<Item = &'v QdiscView<'a>> {
+    let queues = || device.qdiscs.iter().filter(|qdisc| !holds_filters(qdisc));
+    let has_root = queues().any(|qdisc| qdisc.facts.parent.is_none());
+    let major = |id: &'v str| id.split(':').next().unwrap_or_default();
+    queues().filter(move |qdisc| match &qdisc.facts.parent {
+        None => true,
+        Some(parent) => {
+            !has_root && !queues().any(|other| major(&other.facts.handle) == major(parent))
+        }
+    })
+}

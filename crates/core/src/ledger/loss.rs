@@ -1,0 +1,153 @@
+//! Packets that a rule has claimed, with their evidence.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::model::{DropSite, Example};
+use crate::report::Evidence;
+use crate::text::{count, list};
+use crate::view::{Change, Spot, TracedDrops};
+
+const TRACE_ORIGIN: &str = "trace: kfree_skb";
+
+#[derive(Debug, Clone)]
+pub struct Loss<'a> {
+    pub spot: Spot,
+    pub packets: u64,
+    /// The part of `packets` that the trace saw.
+    pub traced: Vec<TracedDrops<'a>>,
+    /// The counters that moved, by label.
+    pub counters: Vec<(String, Change<'a>)>,
+    /// The kernel named the cause, or a counter that counts nothing else moved.
+    pub proven: bool,
+}
+
+impl<'a> Loss<'a> {
+    /// Packets that a rule counted by itself, from counters for which there are no accounts.
+    pub fn counted(spot: Spot, packets: u64, counters: Vec<(String, Change<'a>)>) -> Self {
+        Self { spot, packets, traced: Vec::new(), counters, proven: true }
+    }
+
+    pub fn traced_packets(&self) -> u64 {
+        self.traced.iter().map(|drops| drops.packets).fold(0, u64::saturating_add)
+    }
+
+    pub fn examples(&self) -> impl Iterator<Item = &'a Example> {
+        self.traced.iter().flat_map(|drops| drops.examples.iter().copied())
+    }
+
+    pub fn has_site(&self, is_it: impl Fn(&DropSite) -> bool) -> bool {
+        self.traced.iter().any(|drops| is_it(drops.site))
+    }
+
+    /// Whether the count is a total of unknown age rather than a rise.
+    pub fn is_total(&self) -> bool {
+        self.traced.is_empty() && self.counters.iter().any(|(_, change)| change.is_total())
+    }
+
+    /// One loss for each key of its traced drops, largest first. What only the counters saw comes
+    /// last, under no key.
+    pub fn split<K: Ord>(
+        self,
+        key: impl Fn(&TracedDrops) -> Option<K>,
+    ) -> Vec<(Option<K>, Loss<'a>)> {
+        let untraced = self.packets.saturating_sub(self.traced_packets());
+        let empty = self.emptied();
+        let mut parts: BTreeMap<Option<K>, Loss> = BTreeMap::new();
+        for drops in self.traced {
+            let part = parts.entry(key(&drops)).or_insert_with(|| empty.clone());
+            part.packets = part.packets.saturating_add(drops.packets);
+            part.traced.push(drops);
+        }
+        if untraced > 0 {
+            let part = parts.entry(None).or_insert(empty);
+            part.packets = part.packets.saturating_add(untraced);
+        }
+        let mut parts: Vec<_> = parts.into_iter().collect();
+        parts.sort_by_key(|(key, part)| (key.is_none(), Reverse(part.packets)));
+        parts
+    }
+
+    /// The same place and counters, with no packets yet.
+    pub fn emptied(&self) -> Self {
+        Loss { packets: 0, traced: Vec::new(), counters: self.counters.clone(), ..*self }
+    }
+
+    /// Takes up to `packets` away, with the traced drops that go with them.
+    pub fn split_off(&mut self, packets: u64) -> Self {
+        let mut part = Loss { packets: packets.min(self.packets), ..self.emptied() };
+        self.packets -= part.packets;
+        let mut left = part.packets;
+        for drops in &mut self.traced {
+            part.traced.push(drops.split_off(left));
+            left = part.packets.saturating_sub(part.traced_packets());
+        }
+        for loss in [&mut *self, &mut part] {
+            loss.traced.retain(|drops| drops.events > 0);
+        }
+        part
+    }
+
+    pub fn absorb(&mut self, other: Loss<'a>) {
+        self.packets = self.packets.saturating_add(other.packets);
+        self.traced.extend(other.traced);
+    }
+
+    /// One loss for each device. Drops without a device go with the only one, if there is one.
+    pub fn by_device(self) -> Vec<Loss<'a>> {
+        let placed = |(spot, part): (Option<Spot>, Loss<'a>)| Loss {
+            spot: spot.unwrap_or(part.spot),
+            ..part
+        };
+        let mut parts: Vec<_> = self
+            .split(|drops| drops.spot.device.map(|_| drops.spot))
+            .into_iter()
+            .map(placed)
+            .collect();
+        if parts.len() == 2
+            && let Some(rest) = parts.pop_if(|part| part.spot.device.is_none())
+        {
+            parts[0].absorb(rest);
+        }
+        parts
+    }
+
+    /// Narrows the spot to a device, if the trace saw the drops on just one.
+    pub fn on_its_device(self) -> Self {
+        let mut spots =
+            self.traced.iter().map(|drops| drops.spot).filter(|spot| spot.device.is_some());
+        let only = spots.next().filter(|first| spots.all(|spot| spot == *first));
+        Loss { spot: only.unwrap_or(self.spot), ..self }
+    }
+
+    pub fn evidence(&self) -> Vec<Evidence> {
+        let from_trace = |text: String| Evidence { text, origin: TRACE_ORIGIN.to_owned() };
+        let mut sites: BTreeMap<String, u64> = BTreeMap::new();
+        for drops in &self.traced {
+            let packets = sites.entry(describe(drops.site)).or_default();
+            *packets = packets.saturating_add(drops.packets);
+        }
+        let mut evidence: Vec<_> = sites
+            .into_iter()
+            .map(|(site, packets)| {
+                from_trace(format!("{} dropped {site}", count(packets, "packet")))
+            })
+            .collect();
+        evidence.extend(self.counters.iter().map(|(label, change)| change.evidence(label)));
+        let flows: BTreeSet<_> = self.examples().filter_map(|example| example.flow).collect();
+        if !flows.is_empty() {
+            evidence.push(from_trace(format!("for example {}", list(flows.iter().take(2), 2))));
+        }
+        evidence
+    }
+}
+
+/// `as FULL_RING in tun_net_xmit`.
+pub fn describe(site: &DropSite) -> String {
+    match (&site.reason, site.function.as_str()) {
+        (Some(reason), "") => format!("as {reason}"),
+        (Some(reason), function) => format!("as {reason} in {function}"),
+        (None, "") => "in an unknown function".to_owned(),
+        (None, function) => format!("in {function}"),
+    }
+}

@@ -1,0 +1,62 @@
+//! Pieces of findings that several rules share.
+
+use super::prelude::*;
+use crate::model::{LogLine, Process};
+use crate::view::Change;
+
+/// The remedy of raising a host-wide sysctl.
+pub fn raise(finding: &mut Finding, setting: &str, now: Option<u64>, to: u64, cost: &str) {
+    let from = now.map(|now| format!(" from {}", number(now))).unwrap_or_default();
+    finding.remedy(
+        format!("Raise {setting}{from} to {}. {cost}", number(to)),
+        format!("sysctl -w {setting}={to}"),
+    );
+}
+
+pub fn owned_by(finding: &mut Finding, owner: Option<&Process>) {
+    finding.place.pid = owner.map(|owner| owner.pid);
+    finding.place.process = owner.map(|owner| owner.name.clone());
+}
+
+/// Says so if the owner of a queue is stopped, since no tuning helps then.
+pub fn resume_if_stopped(finding: &mut Finding, owner: Option<&Process>) -> bool {
+    let Some(owner) = owner.filter(|owner| owner.is_stopped()) else { return false };
+    finding.remedy(
+        format!("{owner} is stopped, by a signal or a debugger: let it continue."),
+        format!("kill -CONT {}", owner.pid),
+    );
+    true
+}
+
+/// All packets that came to a place, from the number that got through it over the same time.
+pub fn out_of(loss: &Loss, passed: Option<Change>) -> Option<u64> {
+    passed.filter(|passed| passed.is_total() == loss.is_total())?.value().checked_add(loss.packets)
+}
+
+pub fn route_lookup(view: &View, loss: &Loss) -> String {
+    let destination = loss.examples().find_map(|example| example.flow).map(|flow| flow.destination);
+    view.command(
+        loss.spot,
+        destination.map_or("ip route show".to_owned(), |address| format!("ip route get {address}")),
+    )
+}
+
+pub fn cite_log(finding: &mut Finding, lines: &[&LogLine]) {
+    let Some(first) = lines.first() else { return };
+    let repeats = match lines.len() as u64 - 1 {
+        0 => String::new(),
+        more => format!(" and {} like it", count(more, "line")),
+    };
+    finding.cite(format!("the kernel logged \"{}\"{repeats}", first.text), first.origin.as_ref());
+}
+
+/// Whether kernel messages are the only evidence of a cause. The log is host-wide, so on a live host
+/// it never outweighs a counter that could be read; in pasted text they may be of different times.
+pub fn log_stands_alone(view: &View, ledger: &Ledger, cause: Cause, counter: Counter) -> bool {
+    let is_counted = || view.namespace_spots().any(|spot| counter.change(view, spot).is_some());
+    let is_reported = ledger
+        .findings()
+        .iter()
+        .any(|finding| finding.cause == cause && finding.severity == Severity::Loss);
+    !(is_reported || view.recording.scoped || view.is_live() && is_counted())
+}

@@ -1,0 +1,131 @@
+//! The connection tracking table had no room for a new connection.
+
+use super::conntrack;
+use super::prelude::*;
+use crate::model::LogLine;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::ConntrackTableFull,
+    needs: &[Need::Conntrack],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+When a namespace holds `nf_conntrack_max` entries, the kernel looks for one that is not yet \
+assured and evicts it. If it finds none, the new connection's first packet is dropped. \
+Clients see connects that take 1, 3 or 7 seconds. Closed TCP connections keep their entries \
+for two minutes, so short connections fill the table long before that many are open.
+
+It shows in conntrack's `drop` counter and as \"nf_conntrack: table full\" in the kernel log. \
+The trace says NETFILTER_DROP, as it does for firewall rules.
+
+Enlarge the table (about 320 bytes an entry), hold closed connections for less time, or \
+exempt traffic that needs no tracking.";
+
+const LIMIT: &str = "net.netfilter.nf_conntrack_max";
+const ENTRY_BYTES: u64 = 320;
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    let logged = view.logged("conntrack: table full");
+    for spot in view.namespace_spots() {
+        let namespace = view.namespace(spot);
+        let usage = namespace
+            .peak_conntrack_entries
+            .zip(view.sysctl_number(spot, LIMIT).filter(|&limit| limit > 0));
+        let is_above = |percent: u64| {
+            usage.is_some_and(|(entries, limit)| {
+                entries.saturating_mul(100) >= limit.saturating_mul(percent)
+            })
+        };
+        let is_full = is_above(95) || (!logged.is_empty() && !view.recording.scoped);
+        // Conntrack also counts some invalid packets as `drop`.
+        let all_invalid =
+            namespace.conntrack.or_zero("invalid") >= ledger.balance(spot, Conntrack("drop"));
+        let loss = (is_full || !all_invalid)
+            .then(|| conntrack::claim_drops(ledger, spot, u64::MAX))
+            .flatten();
+        let finding = match &loss {
+            Some(loss) => ledger.book(RULE.cause, loss),
+            None if is_above(90) => ledger.remark(RULE.cause, Confidence::Confirmed, spot),
+            None => continue,
+        };
+        let fill = usage
+            .map(|(entries, limit)| format!("{} of {} entries", number(entries), number(limit)));
+        if let Some(fill) = &fill {
+            finding
+                .cite(format!("the table held {fill}"), "nf_conntrack_count and nf_conntrack_max");
+        }
+        match loss {
+            Some(loss) => {
+                finding.confidence =
+                    if is_full { Confidence::Confirmed } else { Confidence::Likely };
+                finding.path = view.lost_after(loss.spot, "conntrack");
+                finding.summary = format!(
+                    "The conntrack table was full, so {} that began new connections had to be dropped.",
+                    count(loss.packets, "packet")
+                );
+            }
+            None => {
+                finding.severity = Severity::Risk;
+                finding.summary = format!(
+                    "The conntrack table holds {}; when it is full, new connections are dropped.",
+                    fill.unwrap_or_default()
+                );
+            }
+        }
+        advise(view, spot, &logged, finding);
+    }
+    if !logged.is_empty() && log_stands_alone(view, ledger, RULE.cause, Conntrack("drop")) {
+        let finding = ledger.remark(RULE.cause, Confidence::Confirmed, view.nowhere());
+        finding.summary =
+            "The conntrack table was full, so packets that began new connections were dropped."
+                .to_owned();
+        finding.next_step(
+            "The log is rate-limited; the `drop` counters give the number.",
+            "conntrack -S".to_owned(),
+        );
+        advise(view, view.nowhere(), &logged, finding);
+    }
+}
+
+fn advise(view: &View, spot: Spot, logged: &[&LogLine], finding: &mut Finding) {
+    let now = view.sysctl_number(spot, LIMIT);
+    let larger = now.map_or(1 << 20, |now| now.saturating_mul(2).max(1 << 18));
+    let cost = format!(
+        "It is host-wide; a full table then takes about {} MiB.",
+        larger.saturating_mul(ENTRY_BYTES) >> 20
+    );
+    cite_log(finding, logged);
+    raise(finding, LIMIT, now, larger, &cost);
+    conntrack::shorten_time_wait(view, spot, finding);
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (Scene::counters().conntrack("drop", 50).entries(1000, 1000), Some(50)),
+            (
+                Scene::traced().conntrack("drop", 50).entries(1000, 1000).drops(
+                    "NETFILTER_DROP",
+                    "nf_hook_slow",
+                    50,
+                ),
+                Some(50),
+            ),
+            (Scene::counters().conntrack("drop", 0).entries(950, 1000), None),
+            (Scene::pasted().log("nf_conntrack: table full, dropping packet"), None),
+        ],
+        near_miss: vec![
+            Scene::counters().conntrack("drop", 50).conntrack("invalid", 50).entries(10, 1000),
+            Scene::traced().conntrack("drop", 0).entries(10, 1000).drops(
+                "NETFILTER_DROP",
+                "nf_hook_slow",
+                50,
+            ),
+        ],
+    }
+}

@@ -1,0 +1,98 @@
+//! No room for another ARP or NDP entry.
+
+use super::prelude::*;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::NeighbourTableOverflow,
+    needs: &[Need::Neighbours],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+All namespaces of a host share one ARP table and one IPv6 neighbour table, each limited by \
+`gc_thresh3` (1,024 unless raised). When a table is full, packets to any further next hop \
+are dropped. Hosts with many containers or a large flat network reach it.
+
+It shows as \"neighbor table overflow\" in the kernel log, in `table_fulls` of \
+`/proc/net/stat/arp_cache`, and as NEIGH_CREATEFAIL in the trace.
+
+Raise the three `gc_thresh` settings. An entry takes about half a kilobyte.";
+
+const SIGNATURE: Signature =
+    Signature { sites: &[Site::reason("NEIGH_CREATEFAIL")], ..Signature::NONE };
+/// Where a kernel without reasons drops them, among other things.
+const REASONLESS: Signature =
+    Signature { sites: &[Site::function("ip*_finish_output2")], ..Signature::NONE };
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    let full = view
+        .neighbour_tables
+        .iter()
+        .find_map(|table| Some((table, table.stats.moved("table_fulls")?)));
+    let logged =
+        [view.logged("neighbor table overflow"), view.logged("eighbour table overflow")].concat();
+    let mut losses = ledger.claim_everywhere(&SIGNATURE);
+    if let Some((_, change)) = full {
+        losses.extend(ledger.claim_everywhere(&REASONLESS));
+        if !view.is_traced() && !view.recording.scoped {
+            losses.push(Loss::counted(view.nowhere(), change.value(), Vec::new()));
+        }
+    }
+    let is_ipv6 = full.map_or_else(
+        || logged.iter().any(|line| line.text.contains("ndisc")),
+        |(table, _)| table.name == "ndisc_cache",
+    );
+    let setting = |number: u8| {
+        format!("net.{}.neigh.default.gc_thresh{number}", if is_ipv6 { "ipv6" } else { "ipv4" })
+    };
+    let limit = view.sysctl_number(view.nowhere(), &setting(3));
+    let describe = |finding: &mut Finding, packets: &str| {
+        let larger = limit.unwrap_or(1024).saturating_mul(8).max(8192);
+        let size = limit.map(|limit| format!(" at {} entries", number(limit))).unwrap_or_default();
+        finding.summary = format!(
+            "{packets} could not be sent because the host's neighbour table is full{size}."
+        );
+        cite_log(finding, &logged);
+        finding.remedy(
+            "Enlarge the table. It is shared by all namespaces; an entry takes about half a kilobyte.",
+            format!("sysctl -w {}={} {}={} {}={larger}", setting(1), larger / 4, setting(2), larger / 2, setting(3)),
+        );
+    };
+    for mut loss in losses {
+        loss.counters.extend(
+            full.map(|(table, change)| (format!("{} table_fulls (host-wide)", table.name), change)),
+        );
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.path = view.lost_leaving(loss.spot, Some("neighbour table"));
+        describe(finding, &count(loss.packets, "packet"));
+    }
+    if !ledger.has(RULE.cause) && (full.is_some() || !logged.is_empty()) {
+        // The table is shared, so it threatens the watched namespaces even if others filled it.
+        let elsewhere = view.is_traced() || view.recording.scoped;
+        let finding = ledger.remark(RULE.cause, Confidence::Confirmed, view.nowhere());
+        finding.severity = if elsewhere { Severity::Risk } else { Severity::Loss };
+        describe(finding, if elsewhere { "Packets to new next hops" } else { "Packets" });
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (Scene::counters().neighbours("table_fulls", 31), Some(31)),
+            (
+                Scene::traced().neighbours("table_fulls", 31).drops(
+                    "NEIGH_CREATEFAIL",
+                    "ip_finish_output2",
+                    31,
+                ),
+                Some(31),
+            ),
+            (Scene::pasted().log("neighbour: arp_cache: neighbor table overflow!"), None),
+        ],
+        near_miss: vec![Scene::counters().neighbours("forced_gc_runs", 31)],
+    }
+}

@@ -1,0 +1,70 @@
+//! Frames that were damaged on the wire.
+
+use super::nic;
+use super::prelude::*;
+use crate::tables::drivers::Meaning;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::PhysicalLinkErrors,
+    needs: &[Need::Links],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+The NIC threw frames away because their checksum, length or framing was wrong. The damage \
+happened before the host saw them: in a cable, a connector, a transceiver or the switch \
+port. Length errors alone more often mean that the sender's MTU is larger than this port's.
+
+It shows in `rx_crc_errors`, `rx_frame_errors`, `rx_length_errors` and the driver's own \
+counters.
+
+Reseat or replace the cable and the optics, and compare speed, duplex and FEC mode with the \
+switch port. No setting of the host repairs it.";
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    // Virtual devices use the same counters for bad tunnel headers, and bonds repeat their ports'.
+    for loss in
+        nic::losses(view, Meaning::DamagedFrame).filter(|loss| nic::is_hardware(view, loss.spot))
+    {
+        let (spot, device) = (loss.spot, view.device_word(loss.spot));
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.path = nic::path(view, spot, "wire");
+        finding.summary = format!(
+            "{} threw away {} that were damaged on the link.",
+            view.the_device(spot),
+            count(loss.packets, "frame")
+        );
+        if loss.counters.iter().all(|(label, _)| label.contains("length")) {
+            finding.confidence = Confidence::Likely;
+            finding.remedy("Only lengths were wrong: give the switch port and every host on this network the same MTU.", None);
+        }
+        finding.remedy(
+            "Reseat or replace the cable and optics, and compare speed, duplex and FEC with the switch port.",
+            view.command(spot, format!("ethtool {device}")),
+        );
+        finding.next_step(
+            "Read the transceiver's light levels.",
+            view.command(spot, format!("ethtool -m {device}")),
+        );
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![(
+            Scene::counters()
+                .device("eth0", None)
+                .link("rx_errors", 12)
+                .link("rx_crc_errors", 12)
+                .driver("rx_crc_errors_phy", 12),
+            Some(12),
+        )],
+        near_miss: vec![
+            Scene::counters().device("vxlan0", Some("vxlan")).link("rx_frame_errors", 12),
+        ],
+    }
+}

@@ -1,0 +1,120 @@
+//! All TCP sockets together used up the memory that they may have.
+
+use super::prelude::*;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::TcpMemoryPressure,
+    needs: &[Need::Protocols],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+`net.ipv4.tcp_mem` limits the memory of all TCP sockets on the host, in pages. Above its \
+second value sockets stop growing their buffers; above the third, incoming segments are \
+dropped whatever their own socket's limit. Usually some program has stopped reading many \
+connections.
+
+It shows in `TCPMemoryPressures`, in the `mem` figure of `/proc/net/sockstat`, and as \"TCP: \
+out of memory\" in the kernel log; the drops themselves are counted in `TCPRcvQDrop` and \
+`TCPOFODrop`.
+
+Find the sockets that hold the memory, and raise `tcp_mem` if they are right to.";
+
+const SETTING: &str = "net.ipv4.tcp_mem";
+pub(super) const NO_MEMORY: Signature = Signature {
+    sites: &[Site::reason("PROTO_MEM").at("tcp*"), Site::reason("TCP_OFO_QUEUE_PRUNE")],
+    shared_sites: &[Site::function("tcp_data_queue*"), Site::function("tcp_drop*")],
+    counters: &[Protocol("TcpExtTCPRcvQDrop"), Protocol("TcpExtTCPOFODrop")],
+    hints: &[],
+};
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    let limits: Vec<u64> = view
+        .sysctl(view.nowhere(), SETTING)
+        .unwrap_or_default()
+        .split(' ')
+        .filter_map(|word| word.parse().ok())
+        .collect();
+    let usage = view
+        .peak_level("tcp_mem_pages")
+        .zip(limits.get(1).copied())
+        .filter(|(used, pressure)| used >= pressure);
+    let logged = view.logged("TCP: out of memory");
+    let entered = view
+        .namespaces
+        .iter()
+        .find_map(|namespace| namespace.protocols.moved("TcpExtTCPMemoryPressures"));
+    if usage.is_none() && logged.is_empty() && entered.is_none() {
+        return;
+    }
+    let describe = |finding: &mut Finding| {
+        finding.evidence.extend(entered.map(|change| change.evidence("TcpExtTCPMemoryPressures")));
+        if let Some((used, pressure)) = usage {
+            finding.cite(
+                format!("TCP used {} pages; pressure starts at {}", number(used), number(pressure)),
+                "/proc/net/sockstat and tcp_mem",
+            );
+        }
+        cite_log(finding, &logged);
+        finding.remedy(
+            "Find the sockets that hold the memory, and why they are not read.",
+            "ss -tmp".to_owned(),
+        );
+        let doubled: Vec<_> =
+            limits.iter().map(|pages| pages.saturating_mul(2).to_string()).collect();
+        finding.remedy(
+            "If they need it and the host has the RAM, double the limits (they are in pages, and host-wide).",
+            if doubled.len() == 3 { format!("sysctl -w {SETTING}='{}'", doubled.join(" ")) } else { format!("sysctl {SETTING}") },
+        );
+    };
+    for spot in view.namespace_spots() {
+        let Some(loss) = ledger.claim(spot, &NO_MEMORY) else { continue };
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.confidence = if usage.is_some() || !logged.is_empty() {
+            Confidence::Confirmed
+        } else {
+            Confidence::Likely
+        };
+        finding.path = view.lost_after(spot, "TCP memory");
+        finding.summary = format!(
+            "TCP dropped {} because all its sockets together had used up their memory.",
+            count(loss.packets, "segment")
+        );
+        describe(finding);
+    }
+    if log_stands_alone(view, ledger, RULE.cause, Protocol("TcpExtTCPRcvQDrop"))
+        && !logged.is_empty()
+    {
+        let finding = ledger.remark(RULE.cause, Confidence::Likely, view.nowhere());
+        finding.summary = "TCP ran out of the memory that all its sockets share, and then drops segments and connections.".to_owned();
+        describe(finding);
+    } else if !ledger.has(RULE.cause) {
+        let finding = ledger.remark(RULE.cause, Confidence::Likely, view.nowhere());
+        finding.severity = Severity::Risk;
+        finding.summary = "TCP came under memory pressure: buffers stop growing, and at the limit segments are dropped.".to_owned();
+        describe(finding);
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (
+                Scene::counters()
+                    .protocol("TcpExtTCPMemoryPressures", 1)
+                    .protocol("TcpExtTCPRcvQDrop", 17),
+                Some(17),
+            ),
+            (Scene::pasted().log("TCP: out of memory -- consider tuning tcp_mem"), None),
+        ],
+        near_miss: vec![
+            Scene::counters()
+                .protocol("TcpExtTCPMemoryPressures", 0)
+                .protocol("TcpExtTCPRcvQDrop", 17),
+        ],
+    }
+}

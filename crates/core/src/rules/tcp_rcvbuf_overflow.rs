@@ -1,0 +1,114 @@
+//! A TCP socket had no room for a segment.
+
+use super::prelude::*;
+use super::sockets;
+use super::tcp_memory_pressure::NO_MEMORY;
+use crate::model::SocketKind;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::TcpRcvbufOverflow,
+    needs: &[Need::Protocols],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+TCP's window normally keeps the sender from overfilling the receiver. Segments are still \
+dropped when they take far more memory than their payload, when the buffer was shrunk after \
+the window was promised, when a sender ignores a closed window, or when they pile up while \
+the program holds the socket. The sender resends them, so the cost is delay.
+
+It shows in `TCPRcvQDrop`, `TCPOFODrop`, `TCPBacklogDrop` and `TCPZeroWindowDrop`, and in \
+the socket's own drops.
+
+Leave the buffer size to the kernel instead of setting `SO_RCVBUF`, and raise `tcp_rmem` if \
+that is the limit.";
+
+const SETTING: &str = "net.ipv4.tcp_rmem";
+const NO_ROOM: Signature = Signature {
+    sites: &[
+        Site::reason("SOCKET_BACKLOG"),
+        Site::reason("TCP_ZEROWINDOW"),
+        Site::reason("SOCKET_RCVBUFF").at("tcp*"),
+    ],
+    shared_sites: &[
+        Site::function("tcp_v*_rcv"),
+        Site::function("tcp_data_queue*"),
+        Site::function("tcp_drop*"),
+    ],
+    counters: &[Protocol("TcpExtTCPBacklogDrop"), Protocol("TcpExtTCPZeroWindowDrop")],
+    hints: &[],
+};
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    for spot in view.namespace_spots() {
+        let parts =
+            [NO_MEMORY, NO_ROOM].into_iter().filter_map(|signature| ledger.claim(spot, &signature));
+        let Some(loss) = parts.reduce(|mut all, part| {
+            all.counters.extend(part.counters.clone());
+            all.absorb(part);
+            all
+        }) else {
+            continue;
+        };
+        for share in sockets::share_out(view, loss, SocketKind::Tcp) {
+            let finding = share.book(view, ledger, RULE.cause);
+            finding.summary = format!(
+                "{} had no room for {}; the sender must send them again.",
+                share.subject("A TCP socket"),
+                count(share.loss.packets, "segment"),
+            );
+            resume_if_stopped(finding, share.owner());
+            finding.remedy("Have the program read sooner, and leave SO_RCVBUF unset so that the kernel sizes the buffer.", None);
+            let sizes: Vec<u64> = view
+                .sysctl(spot, SETTING)
+                .unwrap_or_default()
+                .split(' ')
+                .filter_map(|word| word.parse().ok())
+                .collect();
+            if let [least, usual, most] = sizes[..]
+                && share.limit().is_none_or(|limit| limit >= most)
+            {
+                finding.remedy(
+                    format!("Let buffers grow beyond {} bytes.", number(most)),
+                    view.command(
+                        spot,
+                        format!(
+                            "sysctl -w {SETTING}='{least} {usual} {}'",
+                            most.saturating_mul(2).min(1 << 30)
+                        ),
+                    ),
+                );
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (
+                Scene::counters()
+                    .protocol("TcpExtTCPRcvQDrop", 4)
+                    .protocol("TcpExtTCPBacklogDrop", 3),
+                Some(7),
+            ),
+            (
+                Scene::traced().protocol("TcpExtTCPZeroWindowDrop", 4).drops(
+                    "TCP_ZEROWINDOW",
+                    "tcp_data_queue",
+                    4,
+                ),
+                Some(4),
+            ),
+        ],
+        near_miss: vec![Scene::traced().protocol("TcpExtPruneCalled", 4).drops(
+            "TCP_OLD_DATA",
+            "tcp_data_queue",
+            4,
+        )],
+    }
+}

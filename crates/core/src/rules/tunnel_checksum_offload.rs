@@ -1,0 +1,120 @@
+//! Tunnel packets arrived with a wrong outer UDP checksum.
+
+use super::bad_checksum::UDP;
+use super::prelude::*;
+use crate::model::LogLine;
+use std::collections::BTreeSet;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::TunnelChecksumOffload,
+    needs: &[Need::Protocols],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+VXLAN or Geneve packets reached this host with a wrong outer UDP checksum, so the tunnel \
+never saw them. The usual cause is on the sender: a NIC or driver that cannot offload the \
+checksum of tunnel packets, or NAT that rewrites a packet whose checksum was left to the \
+hardware.
+
+It shows as UDP_CSUM on a tunnel port in the trace, in `UdpInCsumErrors`, and as \"UDP: bad \
+checksum\" in the kernel log.
+
+Turn checksum offload off on the sender's tunnel device.";
+
+const USUAL_PORTS: [u16; 3] = [4789, 6081, 8472];
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    let mut ports: BTreeSet<u16> =
+        view.devices().filter_map(|(_, device)| device.facts.tunnel_port).collect();
+    ports.extend(USUAL_PORTS);
+    let all_logged = view.logged("UDP: bad checksum");
+    let logged: Vec<_> = all_logged
+        .iter()
+        .copied()
+        .filter(|line| logged_port(line).is_some_and(|port| ports.contains(&port)))
+        .collect();
+    let only_tunnels_logged =
+        !logged.is_empty() && logged.len() == all_logged.len() && !view.recording.scoped;
+    let is_tunnel = |port: Option<u16>| port.is_some_and(|port| ports.contains(&port));
+
+    for spot in view.namespace_spots() {
+        let sockets = view
+            .namespace(spot)
+            .sockets
+            .iter()
+            .filter(|socket| is_tunnel(socket.facts.local.map(|local| local.port())));
+        let at_sockets = sockets
+            .filter_map(|socket| socket.drops)
+            .map(|drops| drops.value())
+            .fold(0, u64::saturating_add);
+        let most = if only_tunnels_logged && !view.is_traced() { u64::MAX } else { at_sockets };
+        let on_tunnel_port = |drops: &TracedDrops| is_tunnel(drops.site.port);
+        let Some(loss) = ledger.claim_where(spot, &UDP, most, on_tunnel_port) else { continue };
+        let loss = loss.on_its_device();
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.path = view.lost_after(loss.spot, "tunnel UDP checksum");
+        describe(view, finding, &count(loss.packets, "tunnel packet"), &logged);
+    }
+    if !logged.is_empty() && log_stands_alone(view, ledger, RULE.cause, Protocol("UdpInCsumErrors"))
+    {
+        describe(
+            view,
+            ledger.remark(RULE.cause, Confidence::Likely, view.nowhere()),
+            "Tunnel packets",
+            &logged,
+        );
+    }
+}
+
+/// The destination port of `UDP: bad checksum. From a:1 to b:8472 ulen 75`.
+fn logged_port(line: &LogLine) -> Option<u16> {
+    line.text.split_once(" to ")?.1.split_whitespace().next()?.rsplit_once(':')?.1.parse().ok()
+}
+
+fn describe(view: &View, finding: &mut Finding, packets: &str, logged: &[&LogLine]) {
+    let tunnel = view.devices().find(|(_, device)| device.facts.tunnel_port.is_some());
+    let tunnel = tunnel.map_or("TUNNEL_DEVICE".to_owned(), |(spot, _)| view.device_word(spot));
+    // The checksum is surely wrong; that offload broke it is only the usual reason.
+    finding.confidence = Confidence::Likely;
+    finding.place.direction = Some(Direction::Ingress);
+    finding.summary = format!(
+        "{packets} arrived with a wrong outer UDP checksum, most often the work of the sender's checksum offload."
+    );
+    cite_log(finding, logged);
+    finding.remedy(
+        "On the sending host, turn checksum offload off on the tunnel device. It costs a little CPU.",
+        format!("ethtool -K {tunnel} tx-checksum-ip-generic off"),
+    );
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (
+                Scene::traced()
+                    .protocol("UdpInCsumErrors", 6)
+                    .protocol("UdpInErrors", 6)
+                    .drops("UDP_CSUM", "udp_queue_rcv_one_skb", 6)
+                    .port(4789),
+                Some(6),
+            ),
+            (
+                Scene::pasted()
+                    .log("UDP: bad checksum. From 10.0.0.1:27503 to 10.0.0.2:8472 ulen 75"),
+                None,
+            ),
+        ],
+        near_miss: vec![
+            Scene::traced()
+                .protocol("UdpInCsumErrors", 6)
+                .drops("UDP_CSUM", "udp_queue_rcv_one_skb", 6)
+                .port(53),
+            Scene::pasted().log("UDP: bad checksum. From 10.0.0.1:8472 to 10.0.0.2:53 ulen 75"),
+        ],
+    }
+}

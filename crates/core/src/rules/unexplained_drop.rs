@@ -1,0 +1,149 @@
+//! A drop counter rose and nothing explains it.
+
+use super::prelude::*;
+use crate::tables::overlaps;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::UnexplainedDrop,
+    needs: &[],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+A counter of drops or errors rose by more than the other findings account for. Counters such \
+as `rx_dropped` and `IpOutDiscards` have many causes, some of them harmless, and the input \
+does not tell which.
+
+Tracing (`dropsleuth diagnose` as root, on the host) names the cause of anything that the \
+kernel dropped. If the counter rises with no traced drop, the NIC or its driver did it, and \
+`ethtool -S` has the details.";
+
+/// Counters of loss, each with what else it may mean. One that explains others comes before them.
+const WATCHED: &[(Counter, &str)] = &[
+    (
+        Link("tx_dropped"),
+        "a device without a carrier or reader, a smaller MTU or a full backlog at a veth peer, or a full transmit ring",
+    ),
+    (Link("tx_errors"), "a tunnel with no route, a packet too large for it, or a link fault"),
+    (
+        Link("rx_dropped"),
+        "frames of unused protocols or VLANs (harmless), a full NIC ring or CPU backlog, or frames over a veth's MTU",
+    ),
+    (Link("rx_errors"), "damaged or oversized frames, or a full NIC ring"),
+    (Protocol("UdpInErrors"), "a full receive buffer, a bad checksum or a socket filter"),
+    (Protocol("Udp6InErrors"), "a full receive buffer, a bad checksum or a socket filter"),
+    (Protocol("IpInHdrErrors"), "an expired TTL or a malformed header"),
+    (Protocol("Ip6InHdrErrors"), "an expired hop limit or a malformed header"),
+    (Protocol("IpInDiscards"), "a lack of memory"),
+    (Protocol("TcpExtListenDrops"), "a full accept queue, or no route back to the client"),
+    (Conntrack("drop"), "packets that conntrack found invalid"),
+    (SEND_ERRORS, "a full qdisc (loss), or a non-blocking send that the program repeats (no loss)"),
+    (OUT_DISCARDS, "a firewall rule on output, or a full qdisc"),
+];
+const SEND_ERRORS: Counter = Protocol("UdpSndbufErrors");
+const OUT_DISCARDS: Counter = Protocol("IpOutDiscards");
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    let devices: Vec<Spot> = view.devices().map(|(spot, _)| spot).collect();
+    let namespaces: Vec<Spot> = view.namespace_spots().collect();
+    for &(counter, candidates) in WATCHED {
+        // These two also count sends that failed before there was a packet; the trace sees the real drops.
+        if view.is_traced() && [SEND_ERRORS, OUT_DISCARDS].contains(&counter) {
+            continue;
+        }
+        for &spot in if counter.is_per_device() { &devices } else { &namespaces } {
+            let left = ledger.balance(spot, counter);
+            let Some(change) = counter
+                .change(view, spot)
+                .filter(|_| left > skew(view, ledger.debited(spot, counter)))
+            else {
+                continue;
+            };
+            let label = counter.label(view, spot);
+            ledger.debit(spot, counter, left);
+            ledger.settle(spot, left, overlaps::of_unexplained(counter));
+            let finding =
+                ledger.book(RULE.cause, &Loss::counted(spot, left, vec![(label.clone(), change)]));
+            finding.confidence = Confidence::Possible;
+            finding.summary = format!(
+                "{label} counts {} that nothing here explains. It can mean {candidates}.",
+                count(left, "packet")
+            );
+            if counter == SEND_ERRORS || is_idle_chatter(view, spot, counter) {
+                finding.severity = Severity::Risk;
+            }
+            advise(view, spot, finding);
+        }
+    }
+}
+
+/// Counters are not read at the same instant, so under steady loss they differ by this much.
+fn skew(view: &View, explained: u64) -> u64 {
+    let snapshots = &view.recording.snapshots;
+    let reading_us: u64 = snapshots
+        .first()
+        .into_iter()
+        .chain(snapshots.last())
+        .map(|snapshot| snapshot.took_us)
+        .fold(0, u64::saturating_add);
+    let share =
+        view.seconds().map_or(0.0, |seconds| (2.0 * reading_us as f64 / 1e6 / seconds).min(0.1));
+    (explained as f64 * share).ceil() as u64
+}
+
+/// A device without a carrier discards the host's own multicast, which nobody misses.
+fn is_idle_chatter(view: &View, spot: Spot, counter: Counter) -> bool {
+    counter == Link("tx_dropped")
+        && view.device(spot).is_some_and(|device| device.facts.carrier == Some(false))
+}
+
+fn advise(view: &View, spot: Spot, finding: &mut Finding) {
+    if !view.is_traced() {
+        finding.next_step(
+            "Trace the drops on that host, as root, while it happens.",
+            "sudo dropsleuth diagnose".to_owned(),
+        );
+    }
+    if view.device(spot).is_some_and(|device| device.facts.kind.is_none()) {
+        finding.next_step(
+            "See which of the driver's own counters rises with it.",
+            view.command(spot, format!("ethtool -S {}", view.device_word(spot))),
+        );
+    } else if view.is_traced() && view.recording.scoped {
+        finding.next_step(
+            "The drop may be traced in a neighbouring namespace: watch them all.",
+            "sudo dropsleuth diagnose".to_owned(),
+        );
+    } else if view.is_traced() {
+        finding.next_step("The kernel freed them without its drop tracepoint: compare captures on both sides of this place.", None);
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (Scene::counters().device("eth0", None).link("rx_dropped", 500), Some(500)),
+            (
+                Scene::counters()
+                    .veth(1500, 1500)
+                    .link("tx_dropped", 8)
+                    .on("peer")
+                    .link("rx_dropped", 8)
+                    .protocol("IpOutDiscards", 8),
+                Some(8),
+            ),
+        ],
+        near_miss: vec![
+            Scene::counters().protocol("UdpInErrors", 300).protocol("UdpRcvbufErrors", 300),
+            Scene::traced()
+                .device("tap0", Some("tun"))
+                .link("tx_dropped", 3)
+                .drops("DEV_READY", "tun_net_xmit", 3)
+                .multicast(),
+        ],
+    }
+}

@@ -1,0 +1,94 @@
+//! Frames of a protocol or VLAN that the host does not use.
+
+use super::prelude::*;
+use std::collections::BTreeSet;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::UnhandledProtocol,
+    needs: &[],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+Switches send LLDP, spanning tree and similar frames, and trunks carry VLANs that the host \
+has not joined. The kernel has no handler for them and counts each in `rx_dropped`, even \
+when a program such as lldpd has taken its copy. The typical sign is one drop every second \
+or two, which stops while tcpdump runs.
+
+The trace says UNHANDLED_PROTO and gives the EtherType. Nothing needs to change, unless a \
+VLAN that the host should be in is missing.";
+
+const SIGNATURE: Signature = Signature {
+    sites: &[Site::reason("UNHANDLED_PROTO")],
+    shared_sites: &[Site::function("__netif_receive_skb_core")],
+    counters: &[],
+    hints: &[Link("rx_dropped"), Link("rx_nohandler")],
+};
+/// Control protocols send a frame every second or two; real loss is rarely so small and so even.
+const TRICKLE_PER_SECOND: f64 = 2.0;
+const SHORTEST_TRICKLE_S: f64 = 4.0;
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    for (spot, device) in view.devices() {
+        let dropped = ledger.balance(spot, Link("rx_dropped"));
+        let is_rise = device.stats.get("rx_dropped").is_some_and(|change| !change.is_total());
+        let is_slow = view.seconds().is_some_and(|seconds| {
+            seconds >= SHORTEST_TRICKLE_S && dropped as f64 <= seconds * TRICKLE_PER_SECOND
+        });
+        let is_trickle = is_rise
+            && is_slow
+            && !device.is_kind("veth")
+            && device.stats.moved("rx_errors").is_none();
+        let Some(loss) =
+            (view.is_traced() || is_trickle).then(|| ledger.claim(spot, &SIGNATURE)).flatten()
+        else {
+            continue;
+        };
+        let types: BTreeSet<u16> = loss.traced.iter().map(|drops| drops.site.ethertype).collect();
+        let (name, frames) = (view.the_device(spot), count(loss.packets, "frame"));
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.severity = Severity::Harmless;
+        if loss.traced.is_empty() {
+            finding.confidence = Confidence::Possible;
+            finding.summary = format!(
+                "{name} dropped a trickle of {frames}, as LLDP, spanning tree or a foreign VLAN would cause."
+            );
+            finding.next_step(
+                "Look at them. If the counter stops while this runs, that is the cause.",
+                view.command(
+                    spot,
+                    format!(
+                        "tcpdump -c 10 -eni {} not ip and not ip6 and not arp",
+                        view.device_word(spot)
+                    ),
+                ),
+            );
+        } else {
+            let types = list(types.iter().map(|ethertype| format!("{ethertype:#06x}")), 4);
+            finding.summary = format!(
+                "{name} received {frames} of a protocol that this host does not use (EtherType {types})."
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (
+                Scene::traced().device("eth0", None).link("rx_dropped", 500).drops(
+                    "UNHANDLED_PROTO",
+                    "__netif_receive_skb_core",
+                    500,
+                ),
+                Some(500),
+            ),
+            (Scene::counters().device("eth0", None).link("rx_dropped", 5), Some(5)),
+        ],
+        near_miss: vec![Scene::counters().device("eth0", None).link("rx_dropped", 500)],
+    }
+}

@@ -1,0 +1,98 @@
+//! Drops that healthy traffic causes. Rules run first, so this only sees what none of them claimed.
+
+use crate::ledger::Site;
+use crate::model::{
+    Audience, DropSite, ETHERTYPE_ARP, IP_PROTOCOL_ICMP, IP_PROTOCOL_ICMPV6, IP_PROTOCOL_TCP,
+};
+
+/// Refusals that look like TCP's housekeeping and are not.
+const TCP_REFUSALS: &[Site] = &[
+    Site::reason("TCP_AO*"),
+    Site::reason("TCP_AUTH_HDR"),
+    Site::reason("TCP_MD5*"),
+    Site::reason("TCP_MINTTL"),
+];
+
+const TABLE: &[(&str, &[Site])] = &[
+    (
+        "left in the queues of closing sockets and devices",
+        &[
+            Site::reason("QUEUE_PURGE"),
+            Site::reason("SOCKET_CLOSE"),
+            Site::reason("UNIX_*"),
+            Site::function("*_purge"),
+            Site::function("*_purge_reason"),
+            Site::function("*_destruct*"),
+            Site::function("*_reset"),
+            Site::function("*_release*"),
+            Site::function("flush_backlog"),
+            Site::function("sk_stream_kill_queues"),
+            Site::function("tun_detach*"),
+            Site::function("__tun_detach"),
+            Site::function("tun_ptr_free"),
+            Site::function("__skb_array_destroy_skb"),
+        ],
+    ),
+    (
+        "duplicate, late or closing TCP segments",
+        &[
+            Site::reason("TCP_*"),
+            Site::reason("NO_SOCKET").at("tcp_*"),
+            Site::function("tcp_*"),
+            Site::function("__tcp_*"),
+            Site::function("mptcp_*"),
+            Site::function("__mptcp_*"),
+        ],
+    ),
+    (
+        "copies for capture and raw sockets",
+        &[
+            Site::reason("PACKET_SOCK_ERROR"),
+            Site::reason("*").at("*packet_rcv*"),
+            Site::reason("*").at("raw*_rcv*"),
+            Site::reason("TAP_FILTER"),
+            Site::reason("TAP_TXFILTER"),
+            Site::function("*packet_rcv*"),
+            Site::function("raw*_rcv*"),
+        ],
+    ),
+    ("duplicate fragments", &[Site::reason("DUP_FRAG")]),
+    ("IPv6 packets on devices without IPv6", &[Site::reason("IPV6DISABLED")]),
+];
+
+/// ICMP and ARP handlers free what they have dealt with through the drop path.
+const CONTROL_HANDLERS: &[Site] = &[
+    Site::reason("*").at("arp_*"),
+    Site::reason("*").at("icmp*_rcv"),
+    Site::reason("*").at("ping_rcv"),
+    Site::function("arp_*"),
+    Site::function("icmp*"),
+    Site::function("ndisc_*"),
+    Site::function("ping_*"),
+];
+
+/// Why healthy traffic causes this drop, or `None` if it does not.
+pub fn explain(site: &DropSite) -> Option<&'static str> {
+    if Site::any_matches(TCP_REFUSALS, site) {
+        return None;
+    }
+    let listed =
+        TABLE.iter().find(|(_, sites)| Site::any_matches(sites, site)).map(|(what, _)| *what);
+    let is_control = site.ethertype == ETHERTYPE_ARP
+        || matches!(site.ip_protocol, None | Some(IP_PROTOCOL_ICMP | IP_PROTOCOL_ICMPV6));
+    listed.or(match site.audience {
+        _ if site.ethertype == 0 && !site.overflow => Some("buffers that are no network packets"),
+        Audience::Group => Some("multicast and broadcast that nobody here asked for"),
+        Audience::OtherHost => Some("frames flooded here for another host"),
+        Audience::Unicast if is_control && Site::any_matches(CONTROL_HANDLERS, site) => {
+            Some("ARP and ICMP messages that needed no answer")
+        }
+        Audience::Unicast => None,
+    })
+}
+
+/// Whether a healthy drop here can move a device's or namespace's drop counters.
+pub fn moves_counters(site: &DropSite) -> bool {
+    site.ethertype != 0
+        && (site.ip_protocol != Some(IP_PROTOCOL_TCP) || site.audience != Audience::Unicast)
+}

@@ -1,0 +1,5 @@
+//! Facts about kernels and drivers, kept as data.
+
+pub mod drivers;
+pub mod healthy;
+pub mod overlaps;

@@ -1,0 +1,168 @@
+//! From readings of a counter to how far it moved, through resets and 32-bit wraps.
+
+use std::collections::BTreeMap;
+
+use crate::model::Counters;
+use crate::report::Evidence;
+use crate::text::number;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Amount {
+    /// The increase while it was watched.
+    Rose(u64),
+    /// A single reading: everything since boot, or since the device was made.
+    Total(u64),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Change<'a> {
+    pub amount: Amount,
+    /// The last reading.
+    pub latest: u64,
+    pub origin: &'a str,
+}
+
+/// What the first reading of a counter means.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum FirstReading {
+    /// Where the window starts.
+    Baseline,
+    /// The thing was made inside the window, so it started from zero.
+    FromZero,
+    /// Nothing is known of the time before.
+    Total,
+}
+
+impl<'a> Change<'a> {
+    pub(super) fn begin(value: u64, origin: &'a str, first: FirstReading) -> Self {
+        let amount = match first {
+            FirstReading::Baseline => Amount::Rose(0),
+            FirstReading::FromZero => Amount::Rose(value),
+            FirstReading::Total => Amount::Total(value),
+        };
+        Self { amount, latest: value, origin }
+    }
+
+    pub(super) fn advance(&mut self, value: u64, origin: &'a str) {
+        let before = match self.amount {
+            Amount::Rose(rise) => rise,
+            Amount::Total(_) => 0,
+        };
+        let amount = Amount::Rose(before.saturating_add(step(self.latest, value)));
+        *self = Self { amount, latest: value, origin };
+    }
+
+    pub fn value(&self) -> u64 {
+        match self.amount {
+            Amount::Rose(value) | Amount::Total(value) => value,
+        }
+    }
+
+    pub fn is_total(&self) -> bool {
+        matches!(self.amount, Amount::Total(_))
+    }
+
+    /// The sum of several counters, such as one for each queue, cited by the first.
+    pub fn sum(changes: impl IntoIterator<Item = Change<'a>>) -> Option<Self> {
+        changes.into_iter().reduce(|sum, next| {
+            let value = sum.value().saturating_add(next.value());
+            let total = sum.is_total() || next.is_total();
+            let amount = if total { Amount::Total(value) } else { Amount::Rose(value) };
+            Self { amount, latest: sum.latest.saturating_add(next.latest), ..sum }
+        })
+    }
+
+    /// `tap0 tx_dropped rose by 400`.
+    pub fn evidence(&self, label: &str) -> Evidence {
+        let text = match self.amount {
+            Amount::Rose(value) => format!("{label} rose by {}", number(value)),
+            Amount::Total(value) => format!("{label} stands at {}", number(value)),
+        };
+        Evidence { text: text.trim_start().to_owned(), origin: self.origin.to_owned() }
+    }
+}
+
+/// How far a counter moved between two readings.
+pub fn step(before: u64, after: u64) -> u64 {
+    const WRAP: u64 = 1 << 32;
+    // A larger jump across the top is more likely a reset, and would invent billions of drops.
+    const LARGEST_WRAPPED_STEP: u64 = WRAP / 16;
+    match after.checked_sub(before) {
+        Some(rise) => rise,
+        None if before < WRAP && after + WRAP - before <= LARGEST_WRAPPED_STEP => {
+            after + WRAP - before
+        }
+        // Sums over queues or CPUs slip back a little when one of them goes away.
+        None if after > before / 2 => 0,
+        None => after,
+    }
+}
+
+/// The changes of one group of counters.
+#[derive(Debug, Clone, Default)]
+pub struct Changes<'a>(BTreeMap<&'a str, Change<'a>>);
+
+impl<'a> Changes<'a> {
+    pub(super) fn read(&mut self, counters: &'a Counters, first: FirstReading) {
+        for (name, value) in counters.iter() {
+            let origin = counters.origin_of(name);
+            self.0
+                .entry(name)
+                .and_modify(|change| change.advance(value, origin))
+                .or_insert_with(|| Change::begin(value, origin, first));
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<Change<'a>> {
+        self.0.get(name).copied()
+    }
+
+    /// The change, if the counter is known and moved.
+    pub fn moved(&self, name: &str) -> Option<Change<'a>> {
+        self.get(name).filter(|change| change.value() > 0)
+    }
+
+    /// For arithmetic in which a missing counter adds nothing.
+    pub fn or_zero(&self, name: &str) -> u64 {
+        self.get(name).map_or(0, |change| change.value())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'a str, Change<'a>)> {
+        self.0.iter().map(|(name, change)| (*name, *change))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_reset_is_not_a_wrap() {
+        assert_eq!(step(1_000_000, 30), 30);
+        assert_eq!(step(3_000_000_000, 30), 30);
+        assert_eq!(step(1_000_000, 999_000), 0);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn a_32_bit_counter_is_followed_through_its_wraps(
+            start: u32,
+            rises in prop::collection::vec(0..1u32 << 28, 1..60),
+        ) {
+            let mut change = Change::begin(start.into(), "", FirstReading::Baseline);
+            let mut counter = start;
+            for rise in &rises {
+                counter = counter.wrapping_add(*rise);
+                change.advance(counter.into(), "");
+            }
+            prop_assert_eq!(change.amount, Amount::Rose(rises.iter().map(|&rise| u64::from(rise)).sum()));
+        }
+    }
+}

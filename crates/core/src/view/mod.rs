@@ -1,0 +1,192 @@
+//! A recording as rules see it: what changed over the window, and how things are connected.
+
+mod build;
+mod change;
+mod place;
+mod topology;
+
+use std::net::IpAddr;
+
+pub use change::{Amount, Change, Changes, step};
+
+use crate::model::{
+    Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, Settings, Socket, Source,
+};
+
+#[derive(Debug)]
+pub struct View<'a> {
+    pub recording: &'a Recording,
+    /// The last is the stand-in for traced drops whose namespace is not known.
+    pub namespaces: Vec<NamespaceView<'a>>,
+    pub softnet: Vec<(u32, Changes<'a>)>,
+    pub neighbour_tables: Vec<NeighbourTableView<'a>>,
+    pub drops: Vec<TracedDrops<'a>>,
+    pub log: Vec<&'a LogLine>,
+    sysctls: Settings,
+}
+
+#[derive(Debug, Default)]
+pub struct NamespaceView<'a> {
+    /// Its last sighting; unset for one that only the trace saw.
+    pub seen: Option<&'a Namespace>,
+    /// What reports call it; unset where the input has one nameless namespace.
+    pub label: Option<String>,
+    pub devices: Vec<DeviceView<'a>>,
+    pub protocols: Changes<'a>,
+    pub sockets: Vec<SocketView<'a>>,
+    pub conntrack: Changes<'a>,
+    pub peak_conntrack_entries: Option<u64>,
+    pub unresolved: Vec<(IpAddr, u32)>,
+    sysctls: Settings,
+}
+
+#[derive(Debug, Default)]
+pub struct DeviceView<'a> {
+    /// The latest known value of each fact. Its counters and qdiscs are empty: see below.
+    pub facts: Device,
+    pub stats: Changes<'a>,
+    pub driver_stats: Changes<'a>,
+    pub queue_stats: Changes<'a>,
+    pub qdiscs: Vec<QdiscView<'a>>,
+    pub master: Option<Spot>,
+    /// The veth peer, or the device below.
+    pub link: Option<Spot>,
+    /// Indices of the devices whose master this is.
+    pub ports: Vec<usize>,
+}
+
+#[derive(Debug)]
+pub struct QdiscView<'a> {
+    pub facts: &'a Qdisc,
+    pub stats: Changes<'a>,
+}
+
+#[derive(Debug, Clone)]
+pub struct SocketView<'a> {
+    /// With the fullest queue that was seen.
+    pub facts: Socket,
+    pub drops: Option<Change<'a>>,
+    /// The last snapshot no longer had it.
+    pub closed: bool,
+}
+
+#[derive(Debug)]
+pub struct NeighbourTableView<'a> {
+    pub name: &'a str,
+    pub peak_entries: Option<u64>,
+    pub stats: Changes<'a>,
+}
+
+/// All drops at one site over the window.
+#[derive(Debug, Clone)]
+pub struct TracedDrops<'a> {
+    pub site: &'a DropSite,
+    pub spot: Spot,
+    pub events: u64,
+    pub packets: u64,
+    /// How many events a counter may have missed, because they fell while it was being read.
+    pub blur: u64,
+    /// The most packets between two snapshots.
+    pub largest_burst: u64,
+    pub examples: Vec<&'a Example>,
+}
+
+impl TracedDrops<'_> {
+    /// Takes `events` of them away, with their share of the packets.
+    pub fn split_off(&mut self, events: u64) -> Self {
+        let events = events.min(self.events);
+        let packets =
+            (u128::from(self.packets) * u128::from(events) / u128::from(self.events.max(1))) as u64;
+        self.events -= events;
+        self.packets -= packets;
+        Self { events, packets, ..self.clone() }
+    }
+}
+
+/// A namespace of the view, or a device in it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Spot {
+    pub netns: usize,
+    pub device: Option<usize>,
+}
+
+impl Spot {
+    /// The namespace that this spot is in.
+    pub fn namespace(self) -> Spot {
+        Spot { device: None, ..self }
+    }
+
+    pub fn with_device(self, device: usize) -> Spot {
+        Spot { device: Some(device), ..self }
+    }
+}
+
+impl<'a> View<'a> {
+    pub fn is_traced(&self) -> bool {
+        self.recording.tracing.is_some()
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.recording.source == Source::Live
+    }
+
+    pub fn seconds(&self) -> Option<f64> {
+        let [first, .., last] = self.recording.snapshots.as_slice() else { return None };
+        Some(last.time_us?.checked_sub(first.time_us?)? as f64 / 1e6)
+    }
+
+    /// The place of what belongs to the host as a whole, or to no known namespace.
+    pub fn nowhere(&self) -> Spot {
+        Spot { netns: self.namespaces.len() - 1, device: None }
+    }
+
+    pub fn namespace_spots(&self) -> impl Iterator<Item = Spot> + use<> {
+        (0..self.namespaces.len()).map(|netns| Spot { netns, device: None })
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = (Spot, &DeviceView<'a>)> {
+        self.namespace_spots().flat_map(|spot| self.devices_in(spot))
+    }
+
+    pub fn devices_in(&self, spot: Spot) -> impl Iterator<Item = (Spot, &DeviceView<'a>)> {
+        let devices = self.namespace(spot).devices.iter().enumerate();
+        devices.map(move |(index, device)| (spot.with_device(index), device))
+    }
+
+    pub fn namespace(&self, spot: Spot) -> &NamespaceView<'a> {
+        &self.namespaces[spot.netns]
+    }
+
+    pub fn device(&self, spot: Spot) -> Option<&DeviceView<'a>> {
+        Some(&self.namespace(spot).devices[spot.device?])
+    }
+
+    /// A sysctl as it applies at `spot`: the namespace's own, else the host-wide one.
+    pub fn sysctl(&self, spot: Spot, name: &str) -> Option<&str> {
+        self.namespace(spot)
+            .sysctls
+            .get(name)
+            .or_else(|| self.sysctls.get(name))
+            .map(String::as_str)
+    }
+
+    pub fn sysctl_number(&self, spot: Spot, name: &str) -> Option<u64> {
+        self.sysctl(spot, name)?.parse().ok()
+    }
+
+    /// The highest reading of a host-wide level, such as `tcp_mem_pages`.
+    pub fn peak_level(&self, name: &str) -> Option<u64> {
+        self.recording.snapshots.iter().filter_map(|snapshot| snapshot.levels.get(name)).max()
+    }
+
+    /// Kernel messages that hold `needle`.
+    pub fn logged(&self, needle: &str) -> Vec<&'a LogLine> {
+        self.log.iter().copied().filter(|line| line.text.contains(needle)).collect()
+    }
+}
+
+impl DeviceView<'_> {
+    pub fn is_kind(&self, kind: &str) -> bool {
+        self.facts.kind.as_deref() == Some(kind)
+    }
+}

@@ -1,0 +1,45 @@
+//! How a spot is named in findings, and how a command reaches it.
+
+use super::{Spot, View};
+use crate::report::Place;
+use crate::text::shell_word;
+
+impl View<'_> {
+    pub fn place(&self, spot: Spot) -> Place {
+        Place {
+            netns: self.namespace(spot).label.clone(),
+            device: self.device_name(spot).map(str::to_owned),
+            ..Place::default()
+        }
+    }
+
+    pub fn device_name(&self, spot: Spot) -> Option<&str> {
+        Some(self.device(spot)?.facts.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// The device as the subject of a sentence.
+    pub fn the_device(&self, spot: Spot) -> &str {
+        self.device_name(spot).unwrap_or("the device")
+    }
+
+    /// ` on eth0`, or nothing.
+    pub fn on_device(&self, spot: Spot) -> String {
+        self.device_name(spot).map(|name| format!(" on {name}")).unwrap_or_default()
+    }
+
+    /// The device as an argument of a command.
+    pub fn device_word(&self, spot: Spot) -> String {
+        self.device_name(spot).map_or("DEVICE".to_owned(), shell_word)
+    }
+
+    /// `command`, made to run in the spot's namespace.
+    pub fn command(&self, spot: Spot, command: impl AsRef<str>) -> String {
+        let command = command.as_ref();
+        let namespace = self.namespace(spot).seen.filter(|namespace| !namespace.is_host);
+        match namespace.map(|namespace| (&namespace.name, &namespace.path)) {
+            Some((Some(name), _)) => format!("ip netns exec {} {command}", shell_word(name)),
+            Some((None, Some(path))) => format!("nsenter --net={} {command}", shell_word(path)),
+            _ => command.to_owned(),
+        }
+    }
+}

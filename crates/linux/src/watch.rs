@@ -1,0 +1,218 @@
+//! Watches a live host: counters and trace, read in step with each other.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use dropsleuth_core::model::{
+    Device, DropSite, NetnsId, Process, Recording, Snapshot, Socket, Tally,
+};
+
+use crate::collect::{Collector, Depth};
+use crate::trace::{TraceOptions, Tracer};
+
+/// Short-lived sockets and devices are only seen if snapshots come often.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+/// Snapshots take at most one part in this many of a CPU.
+const CPU_SHARE: u32 = 25;
+/// Snapshots grow rarer with time, so that a long recording stays small.
+const SNAPSHOTS_PER_ELAPSED_TIME: u32 = 100;
+/// Looking an owner up can mean reading all of /proc; the next snapshot does the rest at once.
+const LOOKUPS_PER_SNAPSHOT: usize = 8;
+
+#[derive(Debug, Clone, Default)]
+pub struct WatchOptions {
+    /// Names, paths or pids. None means every namespace of the host.
+    pub netns: Vec<String>,
+    pub trace: bool,
+}
+
+/// Takes snapshots that carry the drops traced since the one before.
+pub struct Sampler {
+    collector: Collector,
+    tracer: Result<Tracer, String>,
+    /// Owners found at the moment of a first drop, in case they are gone by the next snapshot.
+    sockets: Vec<(NetnsId, Socket)>,
+    holders: Vec<(NetnsId, u32, Process)>,
+    lookups_left: usize,
+}
+
+impl Sampler {
+    /// Fails only for a namespace that cannot be opened; without tracing it goes on with counters.
+    pub fn new(options: &WatchOptions) -> anyhow::Result<Self> {
+        let collector = Collector::new(&options.netns)?;
+        let tracer = match options.trace {
+            true => Tracer::attach(&TraceOptions {
+                netns: collector.scope(),
+                ..TraceOptions::from_env()
+            })
+            .map_err(|error| error.to_string()),
+            false => Err("tracing: run without --no-trace".to_owned()),
+        };
+        Ok(Self { collector, tracer, sockets: Vec::new(), holders: Vec::new(), lookups_left: 0 })
+    }
+
+    /// A recording of this host that has no snapshots yet.
+    pub fn blank_recording(&self) -> Recording {
+        Recording {
+            host: self.collector.host(),
+            scoped: self.collector.scope().is_some(),
+            tracing: self.tracer.as_ref().ok().map(Tracer::describe),
+            tracing_needs: self.tracer.as_ref().err().cloned(),
+            ..Recording::default()
+        }
+    }
+
+    /// Waits for up to `timeout`, noting who owns the queues that begin to drop.
+    pub fn wait(&mut self, timeout: Duration) {
+        let Ok(tracer) = &mut self.tracer else { return std::thread::sleep(timeout) };
+        for site in tracer.wait(timeout) {
+            self.look_up_owner(&site);
+        }
+    }
+
+    fn look_up_owner(&mut self, site: &DropSite) {
+        let Some(netns) = site.netns.filter(|_| self.lookups_left > 0) else { return };
+        let is_ring = site.reason.as_deref().is_none_or(|reason| reason == "FULL_RING");
+        let is_queue = site.reason.as_deref().is_none_or(|reason| {
+            ["SOCKET_RCVBUFF", "SOCKET_BACKLOG", "PROTO_MEM", "TCP_ZEROWINDOW"].contains(&reason)
+        });
+        if is_queue && (site.socket.is_some() || site.port.is_some()) {
+            let found = self.collector.identify(netns, site.socket, site.port);
+            self.sockets.extend(found.into_iter().map(|socket| (netns, socket)));
+            self.lookups_left -= 1;
+        } else if let Some(ifindex) = site.ifindex.filter(|_| is_ring) {
+            self.holders.extend(
+                self.collector.holder_of(netns, ifindex).map(|holder| (netns, ifindex, holder)),
+            );
+            self.lookups_left -= 1;
+        }
+    }
+
+    pub fn snapshot(&mut self, depth: Depth) -> Snapshot {
+        let before = self.tracer.as_mut().map(Tracer::read).unwrap_or_default();
+        let mut snapshot = self.collector.snapshot(depth);
+        if let Ok(tracer) = &mut self.tracer {
+            snapshot.drops = join(before, tracer.read());
+            snapshot.trace_misses = tracer.misses();
+        }
+        self.add_owners(&mut snapshot);
+        self.lookups_left = LOOKUPS_PER_SNAPSHOT;
+        snapshot
+    }
+
+    fn add_owners(&mut self, snapshot: &mut Snapshot) {
+        for (netns, socket) in self.sockets.drain(..) {
+            let Some(namespace) =
+                snapshot.namespaces.iter_mut().find(|namespace| namespace.id == netns)
+            else {
+                continue;
+            };
+            match namespace
+                .sockets
+                .iter_mut()
+                .find(|seen| seen.inode == socket.inode && seen.local == socket.local)
+            {
+                Some(seen) => {
+                    seen.owner = seen.owner.take().or(socket.owner);
+                    seen.queued = seen.queued.max(socket.queued);
+                }
+                None => namespace.sockets.push(socket),
+            }
+        }
+        for (netns, ifindex, holder) in self.holders.drain(..) {
+            let Some(namespace) =
+                snapshot.namespaces.iter_mut().find(|namespace| namespace.id == netns)
+            else {
+                continue;
+            };
+            match namespace.devices.iter_mut().find(|device| device.ifindex == Some(ifindex)) {
+                Some(device) => device.holder = device.holder.take().or(Some(holder)),
+                None => namespace.devices.push(Device {
+                    ifindex: Some(ifindex),
+                    holder: Some(holder),
+                    ..Device::default()
+                }),
+            }
+        }
+    }
+}
+
+/// The drops from before a snapshot's counters were read and from meanwhile, as one list.
+fn join(mut tallies: Vec<Tally>, while_reading: Vec<Tally>) -> Vec<Tally> {
+    let known: HashMap<DropSite, usize> =
+        tallies.iter().enumerate().map(|(index, tally)| (tally.site.clone(), index)).collect();
+    for late in while_reading {
+        match known.get(&late.site).map(|&index| &mut tallies[index]) {
+            Some(tally) => {
+                tally.events += late.events;
+                tally.packets += late.packets;
+                tally.while_reading += late.events;
+                tally.examples.extend(late.examples);
+            }
+            None => tallies.push(Tally { while_reading: late.events, ..late }),
+        }
+    }
+    tallies
+}
+
+/// One observation, from [`Watch::start`] to [`Watch::finish`], kept in memory.
+pub struct Watch {
+    sampler: Sampler,
+    recording: Recording,
+    /// The last two snapshots, whole. The newer is not in the recording yet.
+    previous: Option<Snapshot>,
+    latest: Snapshot,
+    started: Instant,
+    due: Instant,
+}
+
+impl Watch {
+    /// Returns once every drop from now on will be counted.
+    pub fn start(options: &WatchOptions) -> anyhow::Result<Self> {
+        let mut sampler = Sampler::new(options)?;
+        let mut latest = sampler.snapshot(Depth::Full);
+        latest.drops.clear();
+        let (recording, started) = (sampler.blank_recording(), Instant::now());
+        let mut watch = Self { sampler, recording, previous: None, latest, started, due: started };
+        watch.schedule();
+        Ok(watch)
+    }
+
+    /// Watches for up to `timeout`, and takes a snapshot if one is due.
+    pub fn poll(&mut self, timeout: Duration) {
+        self.sampler.wait(timeout.min(self.due.saturating_duration_since(Instant::now())));
+        if Instant::now() >= self.due {
+            self.tick();
+        }
+    }
+
+    /// Takes a snapshot now.
+    pub fn tick(&mut self) {
+        self.advance(Depth::Tick);
+        self.schedule();
+    }
+
+    pub fn finish(mut self) -> Recording {
+        self.advance(Depth::Full);
+        self.recording.snapshots.push(self.latest);
+        self.recording
+    }
+
+    fn advance(&mut self, depth: Depth) {
+        let next = self.sampler.snapshot(depth);
+        let done = std::mem::replace(&mut self.latest, next);
+        self.recording.snapshots.push(match &self.previous {
+            Some(previous) => done.thinned(previous, &self.latest),
+            None => done.clone(),
+        });
+        self.previous = Some(done);
+    }
+
+    fn schedule(&mut self) {
+        let affordable = Duration::from_micros(self.latest.took_us) * CPU_SHARE;
+        let interval = SHORTEST_INTERVAL
+            .max(affordable)
+            .max(self.started.elapsed() / SNAPSHOTS_PER_ELAPSED_TIME);
+        self.due = Instant::now() + interval;
+    }
+}
