@@ -3,6 +3,7 @@
 mod analyze;
 mod diagnose;
 mod explain;
+mod lab;
 
 use anyhow::Result;
 
@@ -13,6 +14,7 @@ pub enum Command {
     Diagnose(diagnose::Args),
     Analyze(analyze::Args),
     Explain(explain::Args),
+    Lab(lab::Args),
 }
 
 impl Command {
@@ -21,6 +23,7 @@ impl Command {
             Command::Diagnose(args) => diagnose::run(args),
             Command::Analyze(args) => analyze::run(args),
             Command::Explain(args) => explain::run(args),
+            Command::Lab(args) => lab::run(args),
         }
     }
 }

@@ -1,0 +1,57 @@
+//! Watching a lab while it loses packets.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::Report;
+use dropsleuth_lab::{Lab, compare};
+use dropsleuth_linux::watch::{Watch, WatchOptions};
+
+use super::verdict::Verdict;
+use crate::interrupt;
+
+const TICK: Duration = Duration::from_millis(20);
+
+/// Counting is brief, and must still work after the Ctrl-C that ends `--hold`.
+static COUNTING: AtomicBool = AtomicBool::new(false);
+
+pub fn stop_on_interrupt() {
+    interrupt::catch();
+    dropsleuth_lab::stop_when(|| interrupt::requested() && !COUNTING.load(Ordering::Relaxed));
+}
+
+/// A lab that has lost its packets and still stands, with what was seen meanwhile.
+pub struct Trial {
+    pub lab: Lab,
+    pub recording: Recording,
+}
+
+impl Trial {
+    pub fn observe(mut lab: Lab, trace: bool) -> Result<Self> {
+        let netns = lab.namespaces().map(|(_, netns)| netns.name().to_owned()).collect();
+        let mut watch = Watch::start(&WatchOptions { netns, trace })?;
+        thread::scope(|scope| {
+            let traffic = scope.spawn(|| lab.provoke());
+            while !traffic.is_finished() {
+                watch.tick();
+                thread::sleep(TICK);
+            }
+            traffic.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })?;
+        Ok(Self { lab, recording: watch.finish() })
+    }
+
+    /// Cleans up, and holds the diagnosis against the truth.
+    pub fn judge(self) -> Result<(Report, Verdict)> {
+        COUNTING.store(true, Ordering::Relaxed);
+        let truth = self.lab.truth();
+        COUNTING.store(false, Ordering::Relaxed);
+        let report = dropsleuth_core::diagnose(&self.recording);
+        let traced = report.coverage.as_ref().is_some_and(|coverage| coverage.traced);
+        let comparison = compare(&truth?, &report, traced);
+        Ok((report, Verdict { comparison, traced }))
+    }
+}

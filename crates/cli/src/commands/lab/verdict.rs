@@ -1,0 +1,135 @@
+//! The truth beside the diagnosis.
+
+use anyhow::{Result, ensure};
+use dropsleuth_core::report::Severity;
+use dropsleuth_core::text::number;
+use dropsleuth_lab::{Comparison, Row, Truth};
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use crate::output::Section;
+use crate::render::terminal::Align::{self, Left, Right};
+use crate::render::terminal::{BOLD, GOOD, LOSS, PLAIN, Terminal};
+
+const HEADING: &str = "The truth, as sender and receiver counted it";
+const COLUMNS: [(&str, Align); 7] = [
+    ("Cause", Left),
+    ("Place", Left),
+    ("Sent", Right),
+    ("Arrived", Right),
+    ("Lost", Right),
+    ("Diagnosed", Right),
+    ("", Left),
+];
+
+pub struct Verdict {
+    pub comparison: Comparison,
+    pub traced: bool,
+}
+
+impl Verdict {
+    /// A check must not pass by falling back to the easier test.
+    pub fn require_tracing(&self, wanted: bool) -> Result<()> {
+        ensure!(
+            self.traced || !wanted,
+            "tracing did not start; check the counters with --no-trace"
+        );
+        Ok(())
+    }
+
+    pub fn truth(&self) -> impl Iterator<Item = &Truth> {
+        self.comparison.rows.iter().filter_map(|row| row.truth.as_ref())
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Vec<String>> {
+        let has_news = |row: &&Row| row.truth.as_ref().is_none_or(|truth| truth.sent > 0);
+        self.comparison.rows.iter().filter(has_news).map(cells)
+    }
+
+    fn conclusion(&self) -> &'static str {
+        let is_missed = |row: &Row| {
+            row.finding.is_none() && row.truth.as_ref().is_some_and(|t| t.expected.is_some())
+        };
+        if !self.comparison.agrees() {
+            "The diagnosis disagrees with the truth."
+        } else if self.comparison.rows.iter().any(is_missed) {
+            "The diagnosis agrees with the truth, as far as counters can show it."
+        } else {
+            "The diagnosis agrees with the truth."
+        }
+    }
+}
+
+fn cells(Row { truth, finding, mistake }: &Row) -> Vec<String> {
+    let expected = truth.as_ref().and_then(|truth| truth.expected.as_ref());
+    let (cause, place) = match (expected, finding) {
+        (Some(expected), _) => (expected.cause.name(), Some(&expected.place)),
+        (None, Some(finding)) => (finding.cause.name(), Some(&finding.place)),
+        (None, None) => ("no fault", None),
+    };
+    let place = place.map(|place| {
+        let role = place.netns.as_deref().and_then(|name| name.rsplit('-').next());
+        let spot = place.socket.as_deref().or(place.device.as_deref());
+        [role, spot].into_iter().flatten().collect::<Vec<_>>().join(" ")
+    });
+    let counted =
+        |count: fn(&Truth) -> u64| truth.as_ref().map_or("-".into(), |t| number(count(t)));
+    let diagnosed = finding.as_ref().and_then(|finding| finding.packets);
+    let mark = match finding {
+        _ if mistake.is_some() => "wrong",
+        None if expected.is_some() => "needs tracing",
+        Some(finding) if finding.severity != Severity::Loss => "right: no loss",
+        Some(finding) if expected.is_some_and(|e| e.cause != finding.cause) => "needs tracing",
+        _ => "right",
+    };
+    vec![
+        cause.to_owned(),
+        place.unwrap_or_default(),
+        counted(|truth| truth.sent),
+        counted(|truth| truth.received),
+        counted(|truth| truth.lost),
+        diagnosed.map_or("-".into(), number),
+        mark.to_owned(),
+    ]
+}
+
+impl Section for Verdict {
+    fn json(&self) -> Vec<(&'static str, Value)> {
+        vec![
+            ("truth", json!(self.truth().collect::<Vec<_>>())),
+            ("agrees", json!(self.comparison.agrees())),
+            ("mistakes", json!(self.comparison.mistakes().collect::<Vec<_>>())),
+        ]
+    }
+
+    fn text(&self, out: &mut Terminal) {
+        out.line(&[(BOLD, HEADING)]);
+        out.gap();
+        out.table(&COLUMNS, self.rows());
+        out.gap();
+        out.line(&[(if self.comparison.agrees() { GOOD } else { LOSS }, self.conclusion())]);
+        for mistake in self.comparison.mistakes() {
+            out.paragraph((PLAIN, "  - "), (PLAIN, mistake));
+        }
+    }
+
+    fn html(&self) -> Markup {
+        html! {
+            h2 { (HEADING) }
+            table {
+                tr { @for (title, align) in COLUMNS { th.num[align == Right] { (title) } } }
+                @for row in self.rows() {
+                    tr { @for (cell, (_, align)) in row.iter().zip(COLUMNS) {
+                        td.num[align == Right] { (cell) }
+                    } }
+                }
+            }
+            p { strong { (self.conclusion()) } }
+            ul { @for mistake in self.comparison.mistakes() { li { (mistake) } } }
+        }
+    }
+
+    fn leads(&self) -> bool {
+        false
+    }
+}
