@@ -2,7 +2,6 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
 
 use anyhow::Result;
 use dropsleuth_core::model::Recording;
@@ -10,10 +9,9 @@ use dropsleuth_core::report::Report;
 use dropsleuth_lab::{Lab, compare};
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
+use super::POLL;
 use super::verdict::Verdict;
 use crate::interrupt;
-
-const TICK: Duration = Duration::from_millis(20);
 
 /// Counting is brief, and must still work after the Ctrl-C that ends `--hold`.
 static COUNTING: AtomicBool = AtomicBool::new(false);
@@ -36,8 +34,7 @@ impl Trial {
         thread::scope(|scope| {
             let traffic = scope.spawn(|| lab.provoke());
             while !traffic.is_finished() {
-                watch.tick();
-                thread::sleep(TICK);
+                watch.poll(POLL);
             }
             traffic.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })?;
