@@ -29,6 +29,12 @@ fn enter_new_namespace() -> u64 {
     fs::metadata("/proc/thread-self/ns/net").unwrap().ino()
 }
 
+fn kernel_is_at_least(major: u32, minor: u32) -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().unwrap());
+    (numbers.next().unwrap(), numbers.next().unwrap()) >= (major, minor)
+}
+
 fn stay_on_this_cpu() {
     let mut cpus = CpuSet::new();
     cpus.set(sched_getcpu());
@@ -54,7 +60,9 @@ fn with_each_tracer(test: impl Fn(&mut Tracer) + Sync) {
             let mut tracer = Tracer::attach(&options).unwrap();
             let tracing = tracer.describe();
             assert_eq!(tracing.attachment, if force_raw_tp { "raw_tp" } else { "tp_btf" });
-            assert_eq!(tracing.reasons, !withhold_reasons);
+            if withhold_reasons || kernel_is_at_least(5, 17) {
+                assert_eq!(tracing.reasons, !withhold_reasons);
+            }
             test(&mut tracer);
         };
         thread::scope(|scope| scope.spawn(run).join().unwrap());

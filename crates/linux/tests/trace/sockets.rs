@@ -3,13 +3,16 @@
 use std::net::{TcpStream, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixDatagram;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use dropsleuth_core::model::{Audience, ETHERTYPE_IPV6, IP_PROTOCOL_TCP};
 use rustix::net::sockopt;
 
-use crate::{PATIENCE, enter_new_namespace, firewall, only, read_udp, send, sh, with_each_tracer};
+use crate::{
+    PATIENCE, enter_new_namespace, firewall, kernel_is_at_least, only, read_udp, send, sh,
+    with_each_tracer,
+};
 
 #[test]
 fn a_full_socket_is_counted_exactly_and_described() {
@@ -39,12 +42,6 @@ fn a_full_socket_is_counted_exactly_and_described() {
         }
         assert_eq!(read_udp(tracer), []);
     });
-}
-
-fn kernel_is_at_least(major: u32, minor: u32) -> bool {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let mut numbers = release.split(['.', '-']).map(|number| number.parse::<u32>().unwrap());
-    (numbers.next().unwrap(), numbers.next().unwrap()) >= (major, minor)
 }
 
 #[test]
