@@ -11,11 +11,10 @@ use crate::collect::{Collector, Depth};
 use crate::trace::{TraceOptions, Tracer};
 
 /// Short-lived sockets and devices are only seen if snapshots come often.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
+const USUAL_INTERVAL: Duration = Duration::from_secs(1);
 /// Snapshots take at most one part in this many of a CPU.
 const CPU_SHARE: u32 = 25;
-/// Snapshots grow rarer with time, so that a long recording stays small.
-const SNAPSHOTS_PER_ELAPSED_TIME: u32 = 100;
 /// Looking an owner up can mean reading all of /proc; the next snapshot does the rest at once.
 const LOOKUPS_PER_SNAPSHOT: usize = 8;
 
@@ -210,9 +209,10 @@ impl Watch {
 
     fn schedule(&mut self) {
         let affordable = Duration::from_micros(self.latest.took_us) * CPU_SHARE;
-        let interval = SHORTEST_INTERVAL
-            .max(affordable)
-            .max(self.started.elapsed() / SNAPSHOTS_PER_ELAPSED_TIME);
+        // Snapshots grow rarer with time, so that a long recording stays small.
+        let elapsed = self.started.elapsed();
+        let wanted = (elapsed / 10).clamp(SHORTEST_INTERVAL, USUAL_INTERVAL).max(elapsed / 200);
+        let interval = wanted.max(affordable);
         self.due = Instant::now() + interval;
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
 use crate::output::{OutputArgs, Status};
@@ -65,5 +65,7 @@ pub fn run(args: Args) -> Result<Status> {
     // A full disk must not cost the user the report as well.
     let saved = args.save.map(|path| files::save_recording(&path, &recording)).transpose();
     let status = args.output.emit(dropsleuth_core::diagnose(&recording), &[])?;
+    let saw_nothing = recording.snapshots.iter().all(|snapshot| snapshot.namespaces.is_empty());
+    ensure!(!saw_nothing, "no namespace could be read, so nothing was checked; run it with sudo");
     saved.map(|_| status)
 }

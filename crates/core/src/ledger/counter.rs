@@ -1,5 +1,6 @@
 //! The counters that the ledger keeps accounts for.
 
+use crate::tables::drivers::{self, Meaning};
 use crate::view::{Change, DeviceView, QdiscView, Spot, View};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -14,6 +15,8 @@ pub enum Counter {
     Qdisc,
     /// The drops of a device's tc filters.
     Filters,
+    /// The drops of a device's XDP program, as its driver counts them.
+    Xdp,
 }
 
 impl Counter {
@@ -27,6 +30,11 @@ impl Counter {
             Counter::Protocol(name) => view.namespace(spot).protocols.get(name),
             Counter::Conntrack(name) => view.namespace(spot).conntrack.get(name),
             Counter::Link(name) => view.device(spot)?.stats.get(name),
+            Counter::Xdp => Change::sum(
+                drivers::moved(view.device(spot)?, Meaning::XdpDrop)
+                    .into_iter()
+                    .map(|(_, change)| change),
+            ),
             Counter::Qdisc => Change::sum(outermost_qdiscs(view.device(spot)?).filter_map(drops)),
             Counter::Filters => Change::sum(
                 view.device(spot)?
@@ -44,6 +52,7 @@ impl Counter {
             Counter::Protocol(name) => name.to_owned(),
             Counter::Conntrack(name) => format!("conntrack {name}"),
             Counter::Link(name) => format!("{device} {name}").trim_start().to_owned(),
+            Counter::Xdp => format!("{device} XDP drops").trim_start().to_owned(),
             Counter::Qdisc => format!("{device} qdisc dropped").trim_start().to_owned(),
             Counter::Filters => format!("{device} tc filters dropped").trim_start().to_owned(),
         }

@@ -8,7 +8,7 @@ use crate::report::Evidence;
 use crate::text::{count, list};
 use crate::view::{Change, Spot, TracedDrops};
 
-const TRACE_ORIGIN: &str = "trace: kfree_skb";
+pub const TRACE_ORIGIN: &str = "trace: kfree_skb";
 
 #[derive(Debug, Clone)]
 pub struct Loss<'a> {

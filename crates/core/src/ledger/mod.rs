@@ -12,7 +12,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 pub use counter::{Counter, holds_filters};
-pub use loss::{Loss, describe};
+pub use loss::{Loss, TRACE_ORIGIN, describe};
 pub use site::Site;
 
 use crate::report::{Cause, Confidence, Finding, SetAside};

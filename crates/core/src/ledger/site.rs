@@ -47,6 +47,7 @@ impl Site {
 fn glob(pattern: &str, name: &str) -> bool {
     let Some((prefix, rest)) = pattern.split_once('*') else { return name == pattern };
     name.strip_prefix(prefix).is_some_and(|tail| {
-        rest.is_empty() || (0..tail.len()).filter_map(|skip| tail.get(skip..)).any(|end| glob(rest, end))
+        rest.is_empty()
+            || (0..tail.len()).filter_map(|skip| tail.get(skip..)).any(|end| glob(rest, end))
     })
 }

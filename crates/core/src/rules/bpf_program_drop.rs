@@ -1,7 +1,6 @@
 //! An XDP, tc, cgroup or socket program told the kernel to drop.
 
 use super::prelude::*;
-use crate::tables::drivers::{self, Meaning};
 
 pub const RULE: Rule = Rule {
     cause: Cause::BpfProgramDrop,
@@ -23,8 +22,13 @@ not see what XDP drops.
 
 The program's own policy decides: find the program, and ask its owner why.";
 
-const XDP: Signature =
-    Signature { sites: &[Site::reason("XDP"), Site::function("*_xdp*")], ..Signature::NONE };
+const XDP: Signature = Signature {
+    sites: &[Site::reason("XDP"), Site::function("*_xdp*")],
+    // A driver's XDP code is often inlined into its receive loop.
+    shared_sites: &[Site::function("*_poll*"), Site::function("*_receive_buf")],
+    counters: &[Counter::Xdp],
+    hints: &[],
+};
 const TC: Signature = Signature {
     sites: &[Site::reason("TC_INGRESS"), Site::reason("TC_EGRESS")],
     shared_sites: &[
@@ -47,15 +51,7 @@ const SOCKET: Signature = Signature {
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for (spot, device) in view.devices() {
         let word = || view.device_word(spot);
-        let counters = drivers::moved(device, Meaning::XdpDrop);
-        let counted =
-            counters.iter().map(|(_, change)| change.value()).fold(0, u64::saturating_add);
-        let mut xdp =
-            ledger.claim(spot, &XDP).unwrap_or_else(|| Loss::counted(spot, 0, Vec::new()));
-        xdp.packets = xdp.packets.max(counted);
-        xdp.proven |= counted > 0;
-        xdp.counters = counters;
-        if xdp.packets > 0 {
+        if let Some(xdp) = ledger.claim(spot, &XDP) {
             let program = device.facts.xdp_program;
             let name =
                 program.map_or("An XDP program".to_owned(), |id| format!("XDP program {id}"));
@@ -109,7 +105,7 @@ fn cases() -> Cases {
                 Scene::traced()
                     .device("veth0", Some("veth"))
                     .driver("rx_queue_0_xdp_drops", 20)
-                    .drops("", "veth_xdp_rcv_skb", 20),
+                    .drops("", "veth_poll", 20),
                 Some(20),
             ),
             (

@@ -36,7 +36,7 @@ const SIGNATURE: Signature = Signature {
         Site::reason("QDISC_*"),
         Site::reason("FQ_*"),
         Site::reason("CAKE_*"),
-        Site::function("kfree_skb_list*"),
+        Site::function("*kfree_skb_list*"),
         Site::function("__dev_queue_xmit"),
         Site::function("__dev_xmit_skb"),
         Site::function("*_enqueue"),

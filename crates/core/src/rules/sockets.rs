@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use super::prelude::*;
+use crate::ledger::TRACE_ORIGIN;
 use crate::model::{Process, Socket, SocketKind};
+use crate::report::Evidence;
 use crate::view::{Change, SocketView};
 
 /// One socket's part of a loss. The socket is not known if it closed before anything saw it.
@@ -152,7 +154,8 @@ impl<'a> Share<'a> {
         cause: Cause,
     ) -> &'l mut Finding {
         let mut loss = self.loss.clone().on_its_device();
-        let own_drops = self.drops.filter(|drops| drops.value() > 0);
+        // A socket that closed was last read before its last drops.
+        let own_drops = self.drops.filter(|drops| drops.value() >= loss.packets.max(1));
         loss.counters.splice(..0, own_drops.map(|drops| ("the socket's drops".to_owned(), drops)));
         let finding = ledger.book(cause, &loss);
         finding.place.direction = Some(Direction::Ingress);
@@ -170,7 +173,7 @@ impl<'a> Share<'a> {
         finding
     }
 
-    fn queue_evidence(&self) -> Option<crate::report::Evidence> {
+    fn queue_evidence(&self) -> Option<Evidence> {
         let at_drop = self
             .loss
             .examples()
@@ -192,6 +195,9 @@ impl<'a> Share<'a> {
             ),
             (_, None) => format!("{queued} bytes were queued; the limit is {limit}"),
         };
-        Some(crate::report::Evidence { text, origin: socket.origin.to_string() })
+        Some(Evidence {
+            text,
+            origin: if socket.origin.is_empty() { TRACE_ORIGIN } else { &socket.origin }.to_owned(),
+        })
     }
 }

@@ -44,7 +44,9 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let mut losses = Vec::new();
     for (spot, device) in view.devices() {
         // With nobody attached there is no ring to fill.
-        let is_attached = device.facts.holder.is_some() || device.facts.carrier != Some(false);
+        let is_attached = device.facts.holder.is_some()
+            || device.facts.carrier != Some(false)
+            || device.stats.moved("carrier_changes").is_some_and(|change| !change.is_total());
         match device.facts.kind.as_deref() {
             Some("tun") if is_attached => losses.extend(ledger.claim(spot, &TUN)),
             Some("macvtap" | "ipvtap") => losses.extend(ledger.claim(spot, &MACVTAP)),

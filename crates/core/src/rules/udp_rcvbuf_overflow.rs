@@ -53,7 +53,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             let finding = share.book(view, ledger, RULE.cause);
             finding.summary = format!(
                 "{} did not read fast enough: {} found its receive buffer{} full.",
-                share.subject("A UDP socket's owner"),
+                share.subject("A program"),
                 count(share.loss.packets, "datagram"),
                 share
                     .limit()

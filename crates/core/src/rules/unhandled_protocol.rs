@@ -42,9 +42,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             && is_slow
             && !device.is_kind("veth")
             && device.stats.moved("rx_errors").is_none();
-        let Some(loss) =
-            (view.is_traced() || is_trickle).then(|| ledger.claim(spot, &SIGNATURE)).flatten()
-        else {
+        // Whatever else a veth refuses, its peer counts as not sent.
+        let peer_drops = view.peer(spot).and_then(|peer| Link("tx_dropped").change(view, peer));
+        let was_delivered = peer_drops.is_some_and(|drops| drops.value() == 0);
+        let can_tell = view.is_traced() || is_trickle || was_delivered;
+        let Some(loss) = can_tell.then(|| ledger.claim(spot, &SIGNATURE)).flatten() else {
             continue;
         };
         let types: BTreeSet<u16> = loss.traced.iter().map(|drops| drops.site.ethertype).collect();
@@ -52,9 +54,10 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let finding = ledger.book(RULE.cause, &loss);
         finding.severity = Severity::Harmless;
         if loss.traced.is_empty() {
-            finding.confidence = Confidence::Possible;
+            finding.confidence =
+                if was_delivered { Confidence::Likely } else { Confidence::Possible };
             finding.summary = format!(
-                "{name} dropped a trickle of {frames}, as LLDP, spanning tree or a foreign VLAN would cause."
+                "{name} dropped {frames}, in the way that LLDP, spanning tree or a foreign VLAN would cause."
             );
             finding.next_step(
                 "Look at them. If the counter stops while this runs, that is the cause.",
@@ -79,6 +82,14 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
 fn cases() -> Cases {
     Cases {
         fire: vec![
+            (
+                Scene::counters()
+                    .veth(1500, 1500)
+                    .link("tx_dropped", 0)
+                    .on("peer")
+                    .link("rx_dropped", 500),
+                Some(500),
+            ),
             (
                 Scene::traced().device("eth0", None).link("rx_dropped", 500).drops(
                     "UNHANDLED_PROTO",

@@ -24,6 +24,7 @@ const IFLA_EXT_MASK: u16 = 29;
 const IFLA_NUM_TX_QUEUES: u16 = 31;
 const IFLA_NUM_RX_QUEUES: u16 = 32;
 const IFLA_CARRIER: u16 = 33;
+const IFLA_CARRIER_CHANGES: u16 = 35;
 const IFLA_LINK_NETNSID: u16 = 37;
 const IFLA_XDP: u16 = 43;
 
@@ -64,6 +65,7 @@ pub struct Link {
     pub link_nsid: Option<i32>,
     /// The queues attached to a multiqueue tun.
     pub tun_queues: Option<u32>,
+    carrier_changes: Option<u32>,
     pub rp_filter: Option<u32>,
     pub forwarding: Option<u32>,
 }
@@ -77,6 +79,11 @@ pub fn dump(route: &mut Netlink) -> io::Result<Vec<Link>> {
     // kernels take it to cover the link statistics too.
     if links.iter().any(|link| link.device.stats.is_empty()) {
         add_stats(route, &mut links)?;
+    }
+    for link in &mut links {
+        if let Some(changes) = link.carrier_changes {
+            link.device.stats.set("carrier_changes", changes.into());
+        }
     }
     Ok(links)
 }
@@ -134,6 +141,7 @@ fn parse(message: Bytes<'_>) -> Option<Link> {
             IFLA_ADDRESS => device.mac = value.array_at(0).filter(|_| value.0.len() == 6).map(mac),
             IFLA_MTU => device.mtu = value.u32_at(0),
             IFLA_TXQLEN => device.txqueuelen = value.u32_at(0),
+            IFLA_CARRIER_CHANGES => link.carrier_changes = value.u32_at(0),
             IFLA_CARRIER => device.carrier = value.u8_at(0).map(|carrier| carrier != 0),
             IFLA_NUM_RX_QUEUES => device.rx_queues = value.u32_at(0),
             IFLA_NUM_TX_QUEUES => device.tx_queues = value.u32_at(0),
