@@ -89,7 +89,7 @@ pub fn run(args: Args) -> Result<Status> {
             if args.faults.is_empty() {
                 every_fault::run(!args.no_trace, &args.output)?;
             } else {
-                run_named(&args)?;
+                run_named(args)?;
             }
         }
     }
@@ -113,20 +113,20 @@ fn list(as_json: bool) -> Result<()> {
     print(&out.finish())
 }
 
-fn run_named(args: &RunArgs) -> Result<()> {
+fn run_named(mut args: RunArgs) -> Result<()> {
     let faults = args.faults.iter().map(|name| Fault::named(name)).collect::<Result<Vec<_>>>()?;
     args.save.as_deref().map_or(Ok(()), files::check_writable)?;
     let trial = Trial::observe(Lab::set_up(&faults)?, !args.no_trace)?;
-    if let Some(path) = &args.save {
-        files::save_recording(path, &trial.recording)?;
-    }
+    let saved = args.save.map_or(Ok(()), |path| files::save_recording(&path, &trial.recording));
     if args.hold {
         hold(&trial.lab);
     }
     let visited = run_command(&args.command, &trial.lab, args.output.json);
     let (report, verdict) = trial.judge()?;
+    // A harmless finding is what such a fault is run for.
+    args.output.all |= verdict.truth().flat_map(|truth| &truth.expected).any(|it| it.harmless);
     args.output.emit(report, &[&verdict])?;
-    visited?;
+    saved.and(visited)?;
     if args.check {
         verdict.require_tracing(!args.no_trace)?;
         if let Some(mistake) = verdict.comparison.mistakes().next() {

@@ -65,7 +65,7 @@ fn cells(Row { truth, finding, mistake }: &Row) -> Vec<String> {
     let (cause, place) = match (expected, finding) {
         (Some(expected), _) => (expected.cause.name(), Some(&expected.place)),
         (None, Some(finding)) => (finding.cause.name(), Some(&finding.place)),
-        (None, None) => ("no fault", None),
+        (None, None) => ("healthy traffic", None),
     };
     let place = place.map(|place| {
         let role = place.netns.as_deref().and_then(|name| name.rsplit('-').next());
@@ -79,6 +79,7 @@ fn cells(Row { truth, finding, mistake }: &Row) -> Vec<String> {
         _ if mistake.is_some() => "wrong",
         None if expected.is_some() => "needs tracing",
         Some(finding) if finding.severity != Severity::Loss => "right: no loss",
+        Some(_) if diagnosed.is_none() => "count needs tracing",
         Some(finding) if expected.is_some_and(|e| e.cause != finding.cause) => "needs tracing",
         _ => "right",
     };
