@@ -5,6 +5,8 @@ mod files;
 mod interrupt;
 mod output;
 mod render;
+#[allow(dead_code)]
+mod token;
 mod window;
 
 use std::process::ExitCode;

@@ -1,0 +1,93 @@
+//! The shared secret of the agent and the probes.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use anyhow::{Context, Result, bail, ensure};
+use subtle::ConstantTimeEq;
+
+const VARIABLE: &str = "DROPSLEUTH_TOKEN";
+const LONGEST: usize = 4096;
+
+#[derive(clap::Args, Default)]
+pub struct TokenArgs {
+    /// Read the shared secret from this file, and not from DROPSLEUTH_TOKEN
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+}
+
+impl TokenArgs {
+    /// `None` when there is no file and the variable is unset or blank.
+    pub fn load(&self) -> Result<Option<Token>> {
+        match (&self.token_file, env::var_os(VARIABLE)) {
+            (Some(path), _) => read(path)
+                .map(Some)
+                .with_context(|| format!("cannot use the token file {}", path.display())),
+            (None, Some(value)) => Token::parse(value.as_encoded_bytes())
+                .with_context(|| format!("cannot use {VARIABLE}")),
+            (None, None) => Ok(None),
+        }
+    }
+}
+
+fn read(path: &Path) -> Result<Token> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LONGEST as u64 + 1).read_to_end(&mut bytes)?;
+    Token::parse(&bytes)?.context("it is empty")
+}
+
+/// One line of text without control characters. It has no `Display`, and `Debug` hides it.
+#[derive(Clone)]
+pub struct Token(String);
+
+impl Token {
+    fn parse(bytes: &[u8]) -> Result<Option<Self>> {
+        ensure!(bytes.len() <= LONGEST, "it is longer than {LONGEST} bytes");
+        let Ok(text) = str::from_utf8(bytes) else { bail!("it is not UTF-8 text") };
+        let text = text.trim_start_matches('\u{feff}').trim();
+        ensure!(!text.contains(char::is_control), "a token is one line of plain text");
+        Ok((!text.is_empty()).then(|| Self(text.to_owned())))
+    }
+
+    /// Takes the same time wherever `offered` differs.
+    pub fn matches(&self, offered: &[u8]) -> bool {
+        self.0.as_bytes().ct_eq(offered).into()
+    }
+
+    /// For a request header or a key, never for a message.
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(hidden)")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_saved_by_any_editor_is_the_same() {
+        for saved in ["s3cret", "s3cret\n", "\u{feff}s3cret\r\n\r\n", "\n  s3cret \t"] {
+            let token = Token::parse(saved.as_bytes()).unwrap().unwrap();
+            assert_eq!(token.expose(), "s3cret");
+            assert!(token.matches(b"s3cret"));
+            assert!(!token.matches(b"s3cre") && !token.matches(b"S3cret") && !token.matches(b""));
+            assert!(!format!("{token:?}").contains("s3cret"));
+        }
+    }
+
+    #[test]
+    fn a_bad_token_is_refused_without_being_shown() {
+        assert!(Token::parse(b" \r\n").unwrap().is_none());
+        for bad in [b"s3cret\nmore".as_slice(), b"s3cret\xff", &b"s3cret".repeat(1000)] {
+            assert!(!Token::parse(bad).unwrap_err().to_string().contains("s3cret"));
+        }
+    }
+}
