@@ -157,8 +157,8 @@ fn join(mut tallies: Vec<Tally>, while_reading: Vec<Tally>) -> Vec<Tally> {
 /// One observation, from [`Watch::start`] to [`Watch::finish`], kept in memory.
 pub struct Watch {
     sampler: Sampler,
-    recording: Recording,
-    /// The last two snapshots, whole. The newer is not in the recording yet.
+    snapshots: Vec<Snapshot>,
+    /// The last two snapshots, whole. The newer is not in `snapshots` yet.
     previous: Option<Snapshot>,
     latest: Snapshot,
     started: Instant,
@@ -171,8 +171,8 @@ impl Watch {
         let mut sampler = Sampler::new(options)?;
         let mut latest = sampler.snapshot(Depth::Full);
         latest.drops.clear();
-        let (recording, started) = (sampler.blank_recording(), Instant::now());
-        let mut watch = Self { sampler, recording, previous: None, latest, started, due: started };
+        let (snapshots, started) = (Vec::new(), Instant::now());
+        let mut watch = Self { sampler, snapshots, previous: None, latest, started, due: started };
         watch.schedule();
         Ok(watch)
     }
@@ -193,14 +193,14 @@ impl Watch {
 
     pub fn finish(mut self) -> Recording {
         self.advance(Depth::Full);
-        self.recording.snapshots.push(self.latest);
-        self.recording
+        self.snapshots.push(self.latest);
+        Recording { snapshots: self.snapshots, ..self.sampler.blank_recording() }
     }
 
     fn advance(&mut self, depth: Depth) {
         let next = self.sampler.snapshot(depth);
         let done = std::mem::replace(&mut self.latest, next);
-        self.recording.snapshots.push(match &self.previous {
+        self.snapshots.push(match &self.previous {
             Some(previous) => done.thinned(previous, &self.latest),
             None => done.clone(),
         });
