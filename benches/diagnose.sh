@@ -10,18 +10,20 @@ cc -O2 -o "$scratch/storm" "$repository/benches/storm.c"
 storm=("$scratch/storm" "${DROPS:-1000000}" "$scratch/result")
 counting='tracepoint:skb:kfree_skb /pid == cpid/ { @[args->reason, ksym(args->location)] = count(); }'
 
-# measure NAME COMMAND...: adds to the files NAME.{start,cpu,memory}, and sets `lost`.
+# measure NAME COMMAND...: adds to the files NAME.{start,drop,own,memory}, and sets `lost`.
 measure() {
-    local name=$scratch/$1 launched started cpu
+    local name=$scratch/$1 launched started yardstick drop own
     shift
     rm -f "$scratch/result"
     launched=$(date +%s%N)
     # Status 1 means that loss was found.
     nice -n -15 /usr/bin/time -q -f %M -a -o "$name.memory" "$@" >"$name.out" 2>"$name.err" ||
         [[ $? == 1 && -s $scratch/result ]] || fail "$1 failed: $(<"$name.err")"
-    read -r started lost cpu <"$scratch/result"
+    read -r started lost yardstick drop own <"$scratch/result"
     calculate "$((started - launched)) / 1e6" >>"$name.start"
-    echo "$cpu" >>"$name.cpu"
+    echo "$yardstick" >>"$scratch/yardstick"
+    echo "$drop" >>"$name.drop"
+    echo "$own" >>"$name.own"
 }
 
 miscounted=0
@@ -36,13 +38,16 @@ for ((round = 0; round < rounds; round++)); do
     ((miscounted += counted > lost ? counted - lost : lost - counted)) || true
 done
 
-# Each round is compared with its own untraced run, since the machine's speed drifts.
-added() {
-    paste "$scratch/$1.cpu" "$scratch/untraced.cpu" | awk '{ print $1 - $2 }' >"$scratch/added"
-    median "$scratch/added"
+# cost NAME: the CPU time of a dropped packet in ns, the tracer's own process included.
+cost() {
+    calculate "$(median "$scratch/$1.drop") * $(median "$scratch/yardstick") + $(median "$scratch/$1.own")"
 }
 
-echo "$rounds rounds of $lost drops; untraced, a packet takes $(median "$scratch/untraced.cpu") ns"
+added() {
+    calculate "$(cost "$1") - $(cost untraced)"
+}
+
+echo "$rounds rounds of $lost drops; untraced, a packet takes $(cost untraced) ns"
 at_most "packets miscounted" "$miscounted" 0
 ratio_at_most "CPU added per drop, ns" "$(added ours)" "$(added bpftrace)" 0.5
 ratio_at_most "start-up, ms" "$(median "$scratch/ours.start")" "$(median "$scratch/bpftrace.start")" 0.25

@@ -1,8 +1,9 @@
-// storm COUNT FILE: overflows a UDP socket over loopback until at least COUNT datagrams are lost, and
-// writes to FILE: when it started (ns), the datagrams lost, and the CPU time of each (ns).
+// storm COUNT FILE: overflows a UDP socket over loopback until at least COUNT datagrams are lost.
 //
-// The time is that of the median batch, which other work on the machine hardly moves, plus what
-// the parent process, the tracer, used meanwhile.
+// A shared machine's speed drifts by more than tracing costs. So each batch of drops is timed
+// against a yardstick that drops nothing: a datagram sent and received. FILE gets one line:
+// start time (ns), datagrams lost, yardstick (ns), a drop's median time in yardsticks, and the
+// CPU time per drop (ns) that the parent process, the tracer, used meanwhile.
 #include <arpa/inet.h>
 #include <err.h>
 #include <stdio.h>
@@ -10,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BATCH = 500 };
+enum { BATCH = 200, YARDSTICKS = 40 };
 
 static long long now(clockid_t clock)
 {
@@ -21,8 +22,26 @@ static long long now(clockid_t clock)
 
 static int ascending(const void *a, const void *b)
 {
-	long long left = *(const long long *)a, right = *(const long long *)b;
+	double left = *(const double *)a, right = *(const double *)b;
 	return (left > right) - (left < right);
+}
+
+static double median(double *values, long count)
+{
+	qsort(values, count, sizeof(*values), ascending);
+	return values[count / 2];
+}
+
+// A socket with a small buffer that sends to itself.
+static int looped_socket(int port)
+{
+	struct sockaddr_in address = { AF_INET, htons(port), { htonl(INADDR_LOOPBACK) } };
+	int fd = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0), buffer = 4096;
+	if (setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &buffer, sizeof(buffer)) ||
+	    bind(fd, (void *)&address, sizeof(address)) ||
+	    connect(fd, (void *)&address, sizeof(address)))
+		err(2, "socket");
+	return fd;
 }
 
 int main(int argc, char **argv)
@@ -31,38 +50,37 @@ int main(int argc, char **argv)
 	if (argc != 3)
 		errx(2, "usage: storm COUNT FILE");
 	// The first batch fills the socket.
-	long batches = atol(argv[1]) / BATCH + 1;
-	long long *times = calloc(batches, sizeof(*times));
-
-	struct sockaddr_in address = { AF_INET, htons(7000), { htonl(INADDR_LOOPBACK) } };
-	int receiver = socket(AF_INET, SOCK_DGRAM | SOCK_NONBLOCK, 0);
-	int sender = socket(AF_INET, SOCK_DGRAM, 0);
-	int buffer = 4096;
+	long batches = atol(argv[1]) / BATCH + 1, lost = 0;
+	double *yardsticks = calloc(batches, sizeof(double)), *drops = calloc(batches, sizeof(double));
+	int full = looped_socket(7000), healthy = looped_socket(7001);
 	clockid_t parent;
-	if (!times || setsockopt(receiver, SOL_SOCKET, SO_RCVBUF, &buffer, sizeof(buffer)) ||
-	    bind(receiver, (void *)&address, sizeof(address)) ||
-	    connect(sender, (void *)&address, sizeof(address)) ||
-	    clock_getcpuclockid(getppid(), &parent))
-		err(2, "set-up");
+	if (!yardsticks || !drops || clock_getcpuclockid(getppid(), &parent))
+		errx(2, "cannot set up");
 
 	char payload[64] = { 0 };
-	long lost = 0;
 	long long parent_before = now(parent);
 	for (long batch = 0; batch < batches; batch++) {
 		long long before = now(CLOCK_THREAD_CPUTIME_ID);
+		for (int i = 0; i < YARDSTICKS; i++) {
+			lost += send(healthy, payload, sizeof(payload), 0) > 0;
+			lost -= recv(healthy, payload, sizeof(payload), 0) > 0;
+		}
+		long long between = now(CLOCK_THREAD_CPUTIME_ID);
 		for (int i = 0; i < BATCH; i++)
-			lost += send(sender, payload, sizeof(payload), 0) > 0;
-		times[batch] = now(CLOCK_THREAD_CPUTIME_ID) - before;
+			lost += send(full, payload, sizeof(payload), 0) > 0;
+		double drop = (double)(now(CLOCK_THREAD_CPUTIME_ID) - between) / BATCH;
+		yardsticks[batch] = (double)(between - before) / YARDSTICKS;
+		drops[batch] = drop / yardsticks[batch];
 	}
 	double parent_time = now(parent) - parent_before;
-	while (recv(receiver, payload, sizeof(payload), 0) > 0)
+	while (recv(full, payload, sizeof(payload), 0) > 0 ||
+	       recv(healthy, payload, sizeof(payload), 0) > 0)
 		lost--;
 
-	qsort(times, batches, sizeof(*times), ascending);
 	FILE *out = fopen(argv[2], "w");
 	if (!out)
 		err(2, "%s", argv[2]);
-	fprintf(out, "%lld %ld %.1f\n", started, lost,
-		(double)times[batches / 2] / BATCH + parent_time / lost);
+	fprintf(out, "%lld %ld %.1f %.5f %.1f\n", started, lost, median(yardsticks, batches),
+		median(drops, batches), parent_time / lost);
 	return fclose(out) != 0;
 }
