@@ -13,6 +13,10 @@ use crate::trace::{TraceOptions, Tracer};
 /// Short-lived sockets and devices are only seen if snapshots come often.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(20);
 const USUAL_INTERVAL: Duration = Duration::from_secs(1);
+/// A host that drops this much between two snapshots needs its CPU: the trace goes on counting
+/// and finding owners, and the counters can wait.
+const STORM_EVENTS: u64 = 4_000;
+const INTERVAL_IN_STORM: Duration = Duration::from_secs(2);
 /// Snapshots take at most one part in this many of a CPU.
 const CPU_SHARE: u32 = 25;
 /// Looking an owner up can mean reading all of /proc; the next snapshot does the rest at once.
@@ -212,7 +216,9 @@ impl Watch {
         // Snapshots grow rarer with time, so that a long recording stays small.
         let elapsed = self.started.elapsed();
         let wanted = (elapsed / 10).clamp(SHORTEST_INTERVAL, USUAL_INTERVAL).max(elapsed / 200);
-        let interval = wanted.max(affordable);
+        let events: u64 = self.latest.drops.iter().map(|tally| tally.events).sum();
+        let relief = if events >= STORM_EVENTS { INTERVAL_IN_STORM } else { Duration::ZERO };
+        let interval = wanted.max(affordable).max(relief);
         self.due = Instant::now() + interval;
     }
 }

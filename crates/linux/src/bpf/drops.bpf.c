@@ -149,7 +149,11 @@ static __always_inline void count(struct drop *drop, struct sk_buff *skb,
 	struct tally *tally = find_tally(&example->site, settings, &example->first);
 	if (!tally)
 		return;
-	__sync_fetch_and_add(&tally->events, 1);
+	// Kernels that can cast never nest the program, so they are spared the atomic addition.
+	if (CAN_CAST)
+		tally->events++;
+	else
+		__sync_fetch_and_add(&tally->events, 1);
 	u32 segments = segments_of(skb, &drop->packet, direct);
 	if (segments > 1)
 		__sync_fetch_and_add(&tally->extra_segments, segments - 1);
