@@ -105,7 +105,7 @@ touch "$job"/{stdout,stderr,console}
 
 qemu=(qemu-system-x86_64 -accel "tcg,thread=multi" -smp 2 -m 1536 -nic none -nodefaults -no-reboot
     -display none -serial "file:$job/console" -kernel "$kernel/vmlinuz" -initrd "$job/initramfs.cpio"
-    -append "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests")
+    -append "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests")
 export_directory root / ,readonly=on
 export_directory job "$job"
 [[ -z $share ]] || export_directory share "$share"
