@@ -1,13 +1,14 @@
 //! From a [`model::Recording`] to a [`report::Report`], with no system call and no clock.
 #![forbid(unsafe_code)]
 
+pub mod changes;
 pub mod format;
 mod ledger;
 pub mod model;
 pub mod parse;
 pub mod report;
 pub mod rules;
-mod tables;
+pub mod tables;
 pub mod text;
 pub mod view;
 

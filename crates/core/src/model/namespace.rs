@@ -31,6 +31,8 @@ pub struct Namespace {
     /// Live, only the sockets that have dropped or queued something; an absent one has no drops.
     pub sockets: Vec<Socket>,
     pub conntrack: Option<Conntrack>,
+    /// Open vSwitch's datapaths, summed: `hit`, `missed`, `lost`.
+    pub ovs: Counters,
     /// Neighbours in state INCOMPLETE or FAILED.
     pub unresolved: Vec<Neighbour>,
     /// Sysctls of this namespace, such as `net.core.somaxconn` and `net.ipv4.conf.eth0.rp_filter`.

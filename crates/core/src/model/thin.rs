@@ -84,6 +84,7 @@ fn thin_namespace(sightings @ [before, now, _]: [&Namespace; 3]) -> Option<Names
             },
         ),
         conntrack: unless_equal(&now.conntrack, &before.conntrack),
+        ovs: moved(&now.ovs, &before.ovs),
         unresolved: unless_equal(&now.unresolved, &before.unresolved),
         sysctls: unless_equal(&now.sysctls, &before.sysctls),
         name: now.name.clone(),
@@ -95,6 +96,7 @@ fn thin_namespace(sightings @ [before, now, _]: [&Namespace; 3]) -> Option<Names
         && thin.protocols.is_empty()
         && thin.sockets.is_empty()
         && thin.conntrack.is_none()
+        && thin.ovs.is_empty()
         && thin.unresolved.is_empty()
         && thin.sysctls.is_empty();
     (!is_empty).then_some(thin)

@@ -1,3 +1,4 @@
 //! Readers of the text that kernels and other tools print.
 
+pub mod clean;
 pub mod procfs;

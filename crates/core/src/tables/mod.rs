@@ -1,5 +1,7 @@
 //! Facts about kernels and drivers, kept as data.
 
-pub mod drivers;
+pub mod bugs;
+pub(crate) mod drivers;
 pub mod healthy;
-pub mod overlaps;
+mod kernel;
+pub(crate) mod overlaps;

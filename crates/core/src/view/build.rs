@@ -143,6 +143,7 @@ impl<'a> Builder<'a> {
         view.label = label(namespace, self.live);
         view.sysctls.extend(namespace.sysctls.clone());
         view.protocols.read(&namespace.protocols, first);
+        view.ovs.read(&namespace.ovs, first);
         if let Some(conntrack) = &namespace.conntrack {
             view.conntrack.read(&conntrack.stats, first);
             view.peak_conntrack_entries = view.peak_conntrack_entries.max(conntrack.entries);

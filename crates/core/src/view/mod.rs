@@ -22,7 +22,7 @@ pub struct View<'a> {
     pub neighbour_tables: Vec<NeighbourTableView<'a>>,
     pub drops: Vec<TracedDrops<'a>>,
     pub log: Vec<&'a LogLine>,
-    sysctls: Settings,
+    pub sysctls: Settings,
 }
 
 #[derive(Debug, Default)]
@@ -35,9 +35,10 @@ pub struct NamespaceView<'a> {
     pub protocols: Changes<'a>,
     pub sockets: Vec<SocketView<'a>>,
     pub conntrack: Changes<'a>,
+    pub ovs: Changes<'a>,
     pub peak_conntrack_entries: Option<u64>,
     pub unresolved: Vec<(IpAddr, u32)>,
-    sysctls: Settings,
+    pub sysctls: Settings,
 }
 
 #[derive(Debug, Default)]

@@ -1,0 +1,178 @@
+//! What differs in the set-up of two recordings: kernel, sysctls, offloads, rings, queues and MTU.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::Recording;
+use crate::report::Cause::{self, *};
+use crate::view::{DeviceView, View};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SettingChange {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub netns: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    /// `kernel`, a sysctl, `mtu`, `offload rx-gro`, `rx ring`.
+    pub setting: String,
+    pub before: String,
+    pub after: String,
+}
+
+/// A word in a setting's name, and the causes that such a setting can bring about.
+const BEARINGS: &[(&str, &[Cause])] = &[
+    ("core.rmem_", &[UdpRcvbufOverflow, TcpRcvbufOverflow]),
+    ("udp_mem", &[UdpRcvbufOverflow]),
+    ("tcp_rmem", &[TcpRcvbufOverflow, TcpMemoryPressure]),
+    ("tcp_mem", &[TcpMemoryPressure]),
+    ("somaxconn", &[ListenQueueOverflow]),
+    ("tcp_max_syn_backlog", &[ListenQueueOverflow]),
+    ("tcp_syncookies", &[ListenQueueOverflow]),
+    ("netdev_", &[SoftnetBacklogFull, NicRingOverflow]),
+    ("nf_conntrack", &[ConntrackTableFull, ConntrackInsertRace, NatPortExhaustion]),
+    ("ip_local_port_range", &[ConntrackTableFull, NatPortExhaustion]),
+    ("gc_thresh", &[NeighbourTableOverflow]),
+    ("unres_qlen", &[NeighbourUnresolved]),
+    ("rp_filter", &[RpFilter]),
+    (".forwarding", &[NoRoute]),
+    ("ip_forward", &[NoRoute]),
+    ("frag_", &[IpReassemblyFailure]),
+    ("mtu", &[MtuExceeded, IpReassemblyFailure, PhysicalLinkErrors, PathLoss]),
+    ("offload", &[TunnelGroMerge, TunnelChecksumOffload, BadChecksum, PathLoss, NicRingOverflow]),
+    ("rx ring", &[NicRingOverflow]),
+    ("tx ring", &[QdiscDrop]),
+    ("queues", &[NicRingOverflow, TapQueueFull, TapPhantomFull, SoftnetBacklogFull]),
+    ("txqueuelen", &[TapQueueFull, QdiscDrop]),
+    ("qdisc", &[QdiscDrop]),
+    ("XDP", &[BpfProgramDrop]),
+    ("bridge port", &[BridgeDrop]),
+    ("driver", &[NicRingOverflow, PhysicalLinkErrors]),
+];
+
+impl SettingChange {
+    /// Whether this setting governs that kind of loss. The kernel is not counted: it can change any.
+    pub fn bears_on(&self, cause: Cause) -> bool {
+        BEARINGS.iter().any(|(word, causes)| self.setting.contains(word) && causes.contains(&cause))
+    }
+
+    pub fn is_kernel(&self) -> bool {
+        self.setting == "kernel"
+    }
+}
+
+impl fmt::Display for SettingChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let device = self.device.as_ref().map(|device| format!("{device} ")).unwrap_or_default();
+        let netns =
+            self.netns.as_ref().map(|netns| format!(" (netns {netns})")).unwrap_or_default();
+        write!(f, "{device}{} went from {} to {}{netns}", self.setting, self.before, self.after)
+    }
+}
+
+/// The settings that both recordings know and that differ, as each recording last saw them.
+pub fn between(before: &Recording, after: &Recording) -> Vec<SettingChange> {
+    let (before, after) = (View::new(before), View::new(after));
+    // Two hosts, or a paste and a recording, name their only namespace differently.
+    let has_one = |view: &View| {
+        view.namespaces.iter().filter(|namespace| namespace.seen.is_some()).count() <= 1
+    };
+    let by_netns = !(has_one(&before) && has_one(&after));
+    let before = settings(&before, by_netns);
+    let changed = |(key, after): (Key, String)| {
+        let before = before.get(&key).filter(|before| **before != after)?.clone();
+        Some(SettingChange { netns: key.0, device: key.1, setting: key.2, before, after })
+    };
+    settings(&after, by_netns).into_iter().filter_map(changed).collect()
+}
+
+/// Namespace, device and setting.
+type Key = (Option<String>, Option<String>, String);
+
+fn settings(view: &View, by_netns: bool) -> BTreeMap<Key, String> {
+    let host = &view.recording.host;
+    let of_host = [
+        ("kernel", host.kernel.clone()),
+        ("system", host.os.clone()),
+        ("CPUs", host.cpus.map(|cpus| cpus.to_string())),
+    ];
+    let mut all: BTreeMap<Key, String> = of_host
+        .into_iter()
+        .filter_map(|(name, value)| Some(((None, None, name.to_owned()), value?)))
+        .collect();
+    all.extend(
+        view.sysctls.iter().map(|(name, value)| ((None, None, name.to_string()), value.clone())),
+    );
+    for namespace in &view.namespaces {
+        let is_named = by_netns && namespace.seen.is_some_and(|seen| !seen.is_host);
+        let netns = namespace.label.clone().filter(|_| is_named);
+        all.extend(
+            namespace
+                .sysctls
+                .iter()
+                .map(|(name, value)| ((netns.clone(), None, name.to_string()), value.clone())),
+        );
+        for device in &namespace.devices {
+            let name = Some(device.facts.name.clone()).filter(|name| !name.is_empty());
+            all.extend(
+                of_device(device)
+                    .map(|(setting, value)| ((netns.clone(), name.clone(), setting), value)),
+            );
+        }
+    }
+    all
+}
+
+fn of_device(device: &DeviceView) -> impl Iterator<Item = (String, String)> {
+    let facts = &device.facts;
+    let number = |value: Option<u32>| value.map(|value| value.to_string());
+    let root = device.qdiscs.iter().rev().find(|qdisc| qdisc.facts.parent.is_none()).map(|qdisc| {
+        let options = qdisc.facts.options.iter().map(|(name, value)| format!(" {name} {value}"));
+        qdisc.facts.kind.clone() + &options.collect::<String>()
+    });
+    let plain = [
+        ("mtu", number(facts.mtu)),
+        ("txqueuelen", number(facts.txqueuelen)),
+        ("rx ring", number(facts.rings.as_ref().and_then(|rings| rings.rx))),
+        ("tx ring", number(facts.rings.as_ref().and_then(|rings| rings.tx))),
+        ("combined queues", number(facts.channels.as_ref().and_then(|channels| channels.combined))),
+        ("rx queues", number(facts.rx_queues)),
+        ("tx queues", number(facts.tx_queues)),
+        ("XDP program", number(facts.xdp_program)),
+        ("bridge port state", facts.bridge_port_state.clone()),
+        ("driver", facts.driver.clone()),
+        ("qdisc", root),
+    ];
+    let offloads = facts
+        .offloads
+        .iter()
+        .map(|(name, on)| (format!("offload {name}"), if *on { "on" } else { "off" }.to_owned()));
+    plain.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(offloads)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::rules::scene::Scene;
+
+    #[test]
+    fn only_what_both_know_can_have_changed() {
+        let host = |mtu, rmem| {
+            Scene::pasted()
+                .sysctl("net.core.rmem_max", rmem)
+                .device("eth0", None)
+                .with(|device| device.mtu = Some(mtu))
+        };
+        let changes = between(
+            &host(1500, 212_992).build(),
+            &host(9000, 131_071).sysctl("net.core.somaxconn", 128).build(),
+        );
+        let words: Vec<_> = changes.iter().map(ToString::to_string).collect();
+        assert_eq!(
+            words,
+            ["net.core.rmem_max went from 212992 to 131071", "eth0 mtu went from 1500 to 9000"]
+        );
+        assert!(changes[0].bears_on(UdpRcvbufOverflow) && !changes[1].bears_on(UdpRcvbufOverflow));
+    }
+}
