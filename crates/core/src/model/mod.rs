@@ -13,6 +13,7 @@ macro_rules! learn_fields {
 mod counters;
 mod device;
 mod host;
+mod machine;
 mod namespace;
 mod recording;
 mod socket;
@@ -22,6 +23,7 @@ mod trace;
 pub use counters::*;
 pub use device::*;
 pub use host::*;
+pub use machine::*;
 pub use namespace::*;
 pub use recording::*;
 pub use socket::*;

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Counters, Host, Namespace, NeighbourTable, Origin, Settings, SoftnetCpu, Tally, Tracing,
+    Counters, Host, Machine, Namespace, NeighbourTable, Origin, Settings, SoftnetCpu, Tally,
+    Tracing,
 };
 use crate::report::Unchecked;
 
@@ -51,6 +52,7 @@ pub struct Snapshot {
     pub sysctls: Settings,
     /// Host-wide levels that go up and down: `tcp_mem_pages`, `udp_mem_pages`.
     pub levels: Counters,
+    pub machine: Option<Machine>,
     /// Drops traced since the previous snapshot was complete.
     pub drops: Vec<Tally>,
     /// Events since the previous snapshot for which the kernel skipped the tracing program.

@@ -26,6 +26,7 @@ impl Snapshot {
             neighbour_tables: unless_equal(&self.neighbour_tables, &before.neighbour_tables),
             sysctls: unless_equal(&self.sysctls, &before.sysctls),
             levels: self.levels.clone(),
+            machine: self.machine.clone(),
             drops: self.drops.clone(),
             trace_misses: self.trace_misses,
             log: self.log.clone(),

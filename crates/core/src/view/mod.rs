@@ -2,12 +2,15 @@
 
 mod build;
 mod change;
+mod machine;
 mod place;
+mod reader;
 mod topology;
 
 use std::net::IpAddr;
 
 pub use change::{Amount, Change, Changes, step};
+pub use reader::{Competitor, ReaderVerdict};
 
 use crate::model::{
     Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, Settings, Socket, Source,

@@ -12,6 +12,7 @@ mod gaps;
 mod host;
 mod kmsg;
 mod links;
+mod machine;
 mod modules;
 mod mounts;
 mod names;
@@ -66,6 +67,7 @@ pub struct Collector {
     survey: Survey,
     owners: Owners,
     log: KernelLog,
+    machine: machine::MachineReader,
 }
 
 impl Collector {
@@ -85,7 +87,13 @@ impl Collector {
             replies: ReplyBuffer::new().context("cannot allocate memory")?,
             host_sysctls: None,
         };
-        Ok(Self { own, survey, owners: Owners::default(), log: KernelLog::open() })
+        Ok(Self {
+            own,
+            survey,
+            owners: Owners::default(),
+            log: KernelLog::open(),
+            machine: Default::default(),
+        })
     }
 
     pub fn host(&self) -> Host {

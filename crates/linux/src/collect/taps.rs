@@ -50,7 +50,7 @@ pub fn char_device(device: &Device) -> Option<Target> {
 }
 
 /// A sysfs that shows this thread's namespace. It is attached nowhere, and ends when closed.
-fn private_sysfs() -> io::Result<OwnedFd> {
+pub fn private_sysfs() -> io::Result<OwnedFd> {
     let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_create(&context)?;
     Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)

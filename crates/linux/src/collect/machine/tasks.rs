@@ -1,0 +1,169 @@
+//! The threads of the processes that hold taps, and of the busiest others.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap};
+
+use dropsleuth_core::model::{CpuSet, Machine, Process, Role, Task, Thread};
+use rustix::thread::{self, Pid};
+
+use super::{Gains, files, quotas, ticks_to_us, vms};
+
+const MOST_OTHERS: usize = 12;
+const MOST_THREADS: usize = 512;
+/// Of another process, only the threads that were busiest are kept.
+const MOST_THREADS_OF_OTHERS: usize = 16;
+const PF_KTHREAD: u64 = 0x0020_0000;
+
+/// A process or thread by its id and start time.
+type Key = (u32, u64);
+
+#[derive(Debug, Default)]
+pub struct Tasks {
+    /// When the last reading began, in clock ticks since boot.
+    last: Option<u64>,
+    processes: Gains<Key>,
+    ran: Gains<Key>,
+    waited: Gains<Key>,
+    throttled: Gains<String>,
+}
+
+struct Stat {
+    process: Process,
+    started: u64,
+    is_kernel_thread: bool,
+    cpu_us: u64,
+    last_cpu: u32,
+}
+
+impl Tasks {
+    /// Reads all `holders`, but keeps only the `wanted` and the busy.
+    pub fn read(&mut self, machine: &mut Machine, holders: &BTreeSet<u32>, wanted: &BTreeSet<u32>) {
+        let began = ticks_since_boot();
+        [&mut self.processes, &mut self.ran, &mut self.waited].into_iter().for_each(Gains::begin);
+        self.throttled.begin();
+        if holders.is_empty() {
+            machine.irqbalance = irqbalance_runs();
+            self.last = began;
+            return;
+        }
+        let pids = files::numbered_entries("/proc").into_iter().flatten();
+        let mut all: Vec<(Stat, Option<u64>)> = Vec::new();
+        for stat in pids.filter_map(|pid| stat(pid, &format!("/proc/{pid}"))) {
+            let gained = self.processes.of((stat.process.pid, stat.started), stat.cpu_us);
+            let gained = gained.or(self.if_new(&stat, stat.cpu_us));
+            all.push((stat, gained));
+        }
+        machine.irqbalance = Some(all.iter().any(|(stat, _)| stat.process.name == "irqbalance"));
+        all.sort_by_key(|(stat, gained)| Reverse((*gained, stat.process.state == Some('R'))));
+
+        // Before Linux 6.4 a vhost worker is a kernel thread, named after its owner.
+        let mut workers: HashMap<u32, Vec<u32>> = HashMap::new();
+        all.retain(|(stat, _)| {
+            let owner = stat.process.name.strip_prefix("vhost-").and_then(|pid| pid.parse().ok());
+            let owner = owner.filter(|pid| stat.is_kernel_thread && holders.contains(pid));
+            owner.map(|pid| workers.entry(pid).or_default().push(stat.process.pid)).is_none()
+        });
+        for (rank, (stat, cpu_us)) in all.into_iter().enumerate() {
+            let pid = stat.process.pid;
+            let is_busy = cpu_us.map_or(stat.process.state == Some('R'), |us| us > 0);
+            let is_busy = is_busy && rank < MOST_OTHERS && pid != std::process::id();
+            if is_busy || holders.contains(&pid) {
+                let workers = workers.remove(&pid).unwrap_or_default();
+                let task = self.task(stat, cpu_us, holders.contains(&pid), workers);
+                machine.tasks.extend((is_busy || wanted.contains(&pid)).then_some(task));
+            }
+        }
+        self.last = began;
+    }
+
+    /// All that a counter holds was gained since the last reading, if its owner is younger.
+    fn if_new(&self, stat: &Stat, value: u64) -> Option<u64> {
+        (stat.started >= self.last?).then_some(value)
+    }
+
+    fn task(&mut self, stat: Stat, cpu_us: Option<u64>, holds_tap: bool, more: Vec<u32>) -> Task {
+        let pid = stat.process.pid;
+        let vm = vms::identify(pid);
+        let tids = files::numbered_entries(format!("/proc/{pid}/task")).into_iter().flatten();
+        let tids = more.into_iter().chain(tids).take(MOST_THREADS);
+        let mut threads: Vec<_> = tids.filter_map(|tid| self.thread(tid, vm.is_some())).collect();
+        let mut quotas = Vec::new();
+        if holds_tap {
+            // libvirt gives each vCPU a cgroup of its own.
+            let apart = |t: &&Thread| t.tid == pid || matches!(t.role, Role::Vcpu | Role::Vhost);
+            quotas = quotas::above(threads.iter().filter(apart).map(|thread| thread.tid));
+            for quota in &mut quotas {
+                let total = quota.throttled_us;
+                quota.throttled_us = total.and_then(|us| self.throttled.of(quota.file.clone(), us));
+            }
+        } else {
+            threads.sort_by_key(|thread| Reverse((thread.cpu_us, thread.state == Some('R'))));
+            threads.truncate(MOST_THREADS_OF_OTHERS);
+            if let [only] = &mut threads[..] {
+                only.cpu_us = only.cpu_us.or(cpu_us);
+            }
+        }
+        let Stat { process, started, is_kernel_thread, .. } = stat;
+        Task { process, started, holds_tap, is_kernel_thread, vm, cpu_us, threads, quotas }
+    }
+
+    fn thread(&mut self, tid: u32, in_vm: bool) -> Option<Thread> {
+        let directory = format!("/proc/{tid}/task/{tid}");
+        let stat = stat(tid, &directory)?;
+        let exact = files::read(directory + "/schedstat").unwrap_or_default();
+        let mut exact = exact.split(' ').map_while(|ns| Some(ns.parse::<u64>().ok()? / 1000));
+        // A kernel that keeps no such statistics has no file, or shows zeros.
+        let (ran, waited) = match exact.next().filter(|&ran| ran > 0) {
+            Some(ran) => (ran, exact.next()),
+            None => (stat.cpu_us, None),
+        };
+        let key = (tid, stat.started);
+        let allowed = thread::sched_getaffinity(Pid::from_raw(tid as i32)).ok();
+        Some(Thread {
+            tid,
+            role: vms::role(&stat.process.name, in_vm),
+            state: stat.process.state,
+            affinity: allowed.map(|allowed| {
+                let cpus = (0..thread::CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+                cpus.take(allowed.count() as usize).map(|cpu| cpu as u32).collect::<CpuSet>()
+            }),
+            last_cpu: Some(stat.last_cpu),
+            cpu_us: self.ran.of(key, ran).or(self.if_new(&stat, ran)),
+            wait_us: waited.and_then(|us| self.waited.of(key, us).or(self.if_new(&stat, us))),
+            name: stat.process.name,
+        })
+    }
+}
+
+fn stat(pid: u32, directory: &str) -> Option<Stat> {
+    let text = files::read(format!("{directory}/stat")).ok()?;
+    let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
+    let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
+    // Numbered as in proc_pid_stat(5).
+    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
+    Some(Stat {
+        process: Process { pid, name: name.to_owned(), state: fields.first()?.chars().next() },
+        started: field(22)?,
+        is_kernel_thread: field(9)? & PF_KTHREAD != 0,
+        cpu_us: ticks_to_us(field(14)? + field(15)?),
+        last_cpu: field(39)? as u32,
+    })
+}
+
+fn ticks_since_boot() -> Option<u64> {
+    let seconds: f64 = files::read("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
+    Some((seconds * rustix::param::clock_ticks_per_second() as f64).round() as u64)
+}
+
+/// Without a walk over all processes: irqbalance listens on a socket named after its pid.
+fn irqbalance_runs() -> Option<bool> {
+    let Ok(entries) = std::fs::read_dir("/run/irqbalance") else {
+        return std::fs::exists("/run/systemd").ok()?.then_some(false);
+    };
+    let mut pids = entries.map_while(Result::ok).filter_map(|entry| {
+        let name = entry.file_name();
+        name.to_str()?.strip_prefix("irqbalance")?.strip_suffix(".sock")?.parse::<u32>().ok()
+    });
+    let is_it = |pid| files::read(format!("/proc/{pid}/comm")).is_ok_and(|c| c == "irqbalance\n");
+    Some(pids.any(is_it))
+}
