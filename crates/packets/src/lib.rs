@@ -2,5 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+mod analysis;
 pub mod decode;
 pub mod file;
+mod flows;
+mod path;
+mod scan;
+pub mod summary;
+
+pub use analysis::{Analysis, Error, MOST_CAPTURES, Options, Source, analyse};

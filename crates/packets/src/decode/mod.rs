@@ -72,6 +72,8 @@ pub struct Fragment {
     pub offset: u32,
     pub len: u32,
     pub last: bool,
+    /// How many tunnels lie outside the fragmented packet.
+    depth: u8,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -122,6 +124,11 @@ impl Packet {
     pub fn payload<'a>(&self, frame: &'a [u8]) -> &'a [u8] {
         let rest = frame.get(self.payload_at as usize..).unwrap_or_default();
         &rest[..rest.len().min(self.payload_len as usize)]
+    }
+
+    /// Whether the innermost packet is a fragment, so that `payload_len` is only this part's.
+    pub fn is_partial(&self) -> bool {
+        self.fragment.is_some_and(|fragment| fragment.depth == self.depth)
     }
 
     /// The MTU that an ICMP "fragmentation needed" or "packet too big" names.

@@ -92,8 +92,9 @@ impl Walk<'_> {
     fn fragment(&mut self, id: u32, offset: u16, last: bool) -> bool {
         let Flow { from, to, .. } = self.packet.flow;
         let datagram = from.into_iter().chain(to).fold(id.into(), mix);
+        let depth = self.packet.depth;
         let len = self.end.saturating_sub(self.at) as u32;
-        self.packet.fragment.get_or_insert(Fragment { datagram, offset: offset.into(), len, last });
+        self.packet.fragment.get_or_insert(Fragment { datagram, offset: offset.into(), len, last, depth });
         offset != 0
     }
 

@@ -1,0 +1,295 @@
+//! Names the cause of a hop's failures from what they share and the delivered packets lack.
+
+use std::collections::BTreeMap;
+
+use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
+use dropsleuth_core::text::{count, list, number, share, shell_word};
+
+use super::sighting::Kind;
+use super::tally::{Failed, Group, Merge, Passed, Tally};
+use crate::analysis::Source;
+use crate::flows::Totals;
+
+/// Every IPv4 path carries packets of this size.
+const SMALLEST_MTU: u32 = 576;
+
+pub struct Scene<'a> {
+    pub sources: &'a [&'a Source<'a>],
+    pub devices: &'a [Option<String>],
+    pub tally: &'a Tally,
+    pub totals: &'a [Totals],
+    pub failures: &'a BTreeMap<(usize, usize), Failed>,
+}
+
+/// The failures between two points, in one direction.
+struct Stretch<'a> {
+    scene: &'a Scene<'a>,
+    from: usize,
+    to: usize,
+    passed: &'a Passed,
+    failed: &'a Failed,
+}
+
+impl Scene<'_> {
+    pub fn findings(&self, from: usize, to: usize) -> Vec<Finding> {
+        let (passed, failed) = (self.tally.passed(from, to), &self.failures[&(from, to)]);
+        let stretch = Stretch { scene: self, from, to, passed, failed };
+        let mut findings = Vec::new();
+        let ([mut lost, lost_merged], [mut corrupted, corrupted_merged]) = (failed.lost.clone(), failed.corrupted.clone());
+        let mut merged = Group::default();
+        let unmerged_passed = passed.packets.of(Kind::Data).saturating_sub(passed.once_merged);
+        for (plain, after_merge) in [(&mut lost, &lost_merged), (&mut corrupted, &corrupted_merged)] {
+            let plain_failed = plain.lost.of(Kind::Data) + plain.corrupted.of(Kind::Data);
+            let rate = |failed: u64, passed: u64| failed as f64 / (failed + passed).max(1) as f64;
+            let (of_merged, of_plain) = (rate(after_merge.total(), passed.once_merged), rate(plain_failed, unmerged_passed));
+            // Were merging harmless, the packets that were not merged would fail as often. Frames
+            // fail whole, so there have been fewer trials than segments.
+            let by_chance = (1.0 - of_merged).powf(unmerged_passed as f64);
+            let telling = of_merged >= 0.5 || plain_failed == 0 && by_chance < 1e-4 && after_merge.frames.len() >= 5;
+            let seen_merging = after_merge.merge.as_ref().is_some_and(|it| it.parts.is_some());
+            // A large frame at the first point may be the sender's own, and too large once cut.
+            let by_size = after_merge.sizes.keys().all(|&size| size > passed.largest);
+            let blamed = telling && of_plain * 4.0 < of_merged && (seen_merging || !by_size);
+            if blamed { merged.absorb(after_merge) } else { plain.absorb(after_merge) }
+        }
+        findings.extend(stretch.merging(&merged));
+        findings.extend(stretch.too_large(&mut lost));
+        findings.extend((lost.total() > 0).then(|| stretch.plain_loss(&lost)));
+        findings.extend((corrupted.total() > 0).then(|| stretch.corruption(&corrupted)));
+        findings
+    }
+}
+
+impl Stretch<'_> {
+    fn name(&self, point: usize) -> &str {
+        &self.scene.sources[point].name
+    }
+
+    fn file(&self, point: usize) -> String {
+        self.scene.sources[point].file.clone()
+    }
+
+    fn between(&self) -> String {
+        format!("between {} and {}", self.name(self.from), self.name(self.to))
+    }
+
+    fn both_files(&self) -> String {
+        format!("{} and {}", self.file(self.from), self.file(self.to))
+    }
+
+    fn start(&self, cause: Cause, group: &Group) -> Finding {
+        let place = Place { from: Some(self.file(self.from)), to: Some(self.file(self.to)), ..Place::default() };
+        let sure = !group.assumed && self.scene.tally.watches[self.to].shares;
+        let confidence = if sure { Confidence::Confirmed } else { Confidence::Likely };
+        let mut finding = Finding::new(cause, confidence, Some(group.total()), place);
+        let failed: u64 = self.failed.groups().map(Group::total).sum();
+        finding.out_of = Some(self.passed.packets.total() + failed);
+        let points = self.scene.sources.len();
+        for step in 0..points {
+            let point = if self.from < self.to { step } else { points - 1 - step };
+            finding.path.push(Stage::passed(self.name(point)));
+            if point == self.from {
+                finding.path.push(Stage::losing(if group.lost.total() == 0 { "corrupted" } else { "lost" }));
+            }
+        }
+        if group.assumed {
+            finding.note("This takes the captures to be in path order, with filters that all let these packets through.");
+        }
+        if self.from.abs_diff(self.to) > 1 {
+            finding.note("The captures in between were not recording these, so no one hop is named.");
+        }
+        finding
+    }
+
+    fn cite_frames(&self, finding: &mut Finding, group: &Group) {
+        let plural = if group.frames.len() == 1 { "" } else { "s" };
+        let frames = format!("frame{plural} {}", list(&group.frames, group.frames.len()));
+        if group.lost.total() == 0 {
+            let layer = if group.bad_tunnel_checksums > 0 { "tunnel UDP checksum" } else { "checksum" };
+            let text = format!("first with a wrong {layer} at {}: {frames}", self.name(self.to));
+            finding.cite(text, self.file(self.to));
+        } else {
+            let text = format!("first to be seen at {} and never again: {frames}", self.name(self.from));
+            finding.cite(text, self.file(self.from));
+        }
+    }
+
+    fn merging(&self, group: &Group) -> Option<Finding> {
+        let merge = group.merge.as_ref()?;
+        let tunnelled = group.tunnelled * 2 > group.total();
+        let mut finding = self.start(if tunnelled { Cause::TunnelGroMerge } else { Cause::MtuExceeded }, group);
+        let (source, device) = (self.scene.sources[merge.point], &self.scene.devices[merge.point]);
+        (finding.place.netns, finding.place.device) = (source.netns.clone(), device.clone());
+        let fate = match (group.lost.total(), group.corrupted.total()) {
+            (_, 0) => "were lost",
+            (0, _) => "got a wrong checksum, which the receiver rejects,",
+            _ => "were lost or got a wrong checksum",
+        };
+        let place = if merge.parts.is_some() { "at" } else { "at or before" };
+        finding.summary = format!(
+            "GRO merged {} {place} {}, and {} of those frames {fate} {}.",
+            if tunnelled { "tunnel packets" } else { "packets" },
+            source.name,
+            count(group.total(), "segment"),
+            self.between()
+        );
+        finding.cite(self.describe(merge), self.file(merge.point));
+        self.cite_frames(&mut finding, group);
+        let plain = |groups: &[Group; 2]| groups[0].lost.of(Kind::Data) + groups[0].corrupted.of(Kind::Data);
+        let plain_failed = plain(&self.failed.lost) + plain(&self.failed.corrupted);
+        let plain_passed = self.passed.packets.of(Kind::Data).saturating_sub(self.passed.once_merged);
+        let text = format!(
+            "{} of {} merged segments failed, and {} of {} others",
+            number(group.total()),
+            number(group.total() + self.passed.once_merged),
+            number(plain_failed),
+            number(plain_failed + plain_passed)
+        );
+        finding.cite(text, self.both_files());
+        if merge.parts.is_none() || plain_passed == 0 || group.frames.len() < 3 {
+            finding.confidence = Confidence::Likely;
+        }
+        let inside = source.netns.as_ref().map(|it| format!("ip netns exec {} ", shell_word(it)));
+        finding.remedy(
+            format!("Turn GRO off on the device that receives these packets {place} {}. It costs some CPU there.", source.name),
+            format!("{}ethtool -K {} gro off", inside.unwrap_or_default(), device.as_deref().map_or("DEVICE".into(), shell_word)),
+        );
+        if group.bad_tunnel_checksums > 0 {
+            finding.remedy(
+                "Or update that host's kernel: Linux 6.1 cuts merged tunnel packets up again with a wrong outer checksum, and 6.12 does not.",
+                None,
+            );
+        }
+        Some(finding)
+    }
+
+    fn describe(&self, merge: &Merge) -> String {
+        let (frame, len) = merge.frame;
+        let merged = format!("frame {frame} ({} bytes)", number(len));
+        let Some((before, parts)) = merge.parts.as_ref().filter(|(_, parts)| parts.len() > 1) else {
+            return format!("{merged} at {} holds several segments", self.name(merge.point));
+        };
+        let sizes = if parts.iter().all(|part| part.1 == parts[0].1) {
+            format!("{} bytes each", number(parts[0].1))
+        } else {
+            format!("up to {} bytes", number(parts.iter().map(|part| part.1).max().unwrap_or(0)))
+        };
+        let frames = list(parts.iter().map(|part| part.0), 8);
+        format!("frames {frames} ({sizes}) became {merged}, from {} to {}", self.name(*before), self.name(merge.point))
+    }
+
+    /// Takes the packets that are larger than any delivered out of `lost`, if size explains them.
+    fn too_large(&self, lost: &mut Group) -> Option<Finding> {
+        let largest = self.passed.largest;
+        let above = || lost.sizes.range(largest.max(SMALLEST_MTU) + 1..);
+        let (&smallest, _) = above().next()?;
+        let large: u64 = above().map(|(_, packets)| packets).sum();
+        let small = lost.total() - large;
+        let rate = (small + 1) as f64 / (small + self.passed.packets.total() + 2) as f64;
+        let reported = self.scene.totals.iter().zip(0..).find_map(|(totals, point)| Some((totals.reported_mtu?, point)));
+        if largest == 0 || reported.is_none() && (large < 2 || rate.powf(large as f64) > 0.01) {
+            return None;
+        }
+        let mut finding = self.start(Cause::MtuExceeded, lost);
+        finding.packets = Some(large);
+        finding.summary = format!(
+            "{} of {} bytes or more vanished {}, and none that large got through: they exceed an MTU there.",
+            count(large, "packet"),
+            number(smallest.into()),
+            self.between()
+        );
+        let text = format!("the largest IP packet that got through had {} bytes at {}", number(largest.into()), self.name(self.from));
+        finding.cite(text, self.both_files());
+        self.cite_frames(&mut finding, lost);
+        let stayed_up = self.passed.between.zip(lost.first_time).is_some_and(|((_, last), first)| last > first);
+        if let Some(((mtu, frame), point)) = reported {
+            finding.cite(format!("frame {frame} at {} is ICMP naming an MTU of {mtu}", self.name(point)), self.file(point));
+        } else if stayed_up {
+            finding.note("No ICMP \"too big\" came back, so the sender cannot learn the size: a black hole.");
+        } else {
+            finding.confidence = Confidence::Likely;
+            finding.note("Nothing smaller was sent afterwards; a link that went down looks the same.");
+        }
+        finding.remedy(
+            format!(
+                "Raise the MTU of each link {} to carry {} bytes and any tunnel headers added there, or lower the sender's MTU.",
+                self.between(),
+                number(above().next_back().map_or(smallest, |(&size, _)| size).into())
+            ),
+            None,
+        );
+        if let Some(flow) = lost.flows.keys().next() {
+            finding.next_step("Measure the path's MTU from the sender.", format!("tracepath -n {}", flow.destination()));
+        }
+        // Large packets are data of some kind, and the rest is ordinary loss.
+        let mut left = large;
+        for kind in [Kind::Data, Kind::Datagram, Kind::Icmp, Kind::Syn, Kind::Fin, Kind::Ack] {
+            let taken = left.min(lost.lost.of(kind));
+            lost.lost.0[kind as usize] -= taken;
+            left -= taken;
+        }
+        lost.frames.clear();
+        Some(finding)
+    }
+
+    fn plain_loss(&self, group: &Group) -> Finding {
+        let mut finding = self.start(Cause::PathLoss, group);
+        let kinds = Kind::ALL.into_iter().filter(|&kind| group.lost.of(kind) > 0);
+        let what = list(kinds.map(|kind| count(group.lost.of(kind), kind.noun())), 6);
+        finding.summary = format!("{what} vanished {}.", self.between());
+        if !group.frames.is_empty() {
+            self.cite_frames(&mut finding, group);
+        }
+        let only_syns = group.lost.of(Kind::Syn) == group.total();
+        let others = self.passed.packets.total() - self.passed.packets.of(Kind::Syn);
+        if only_syns && (others > 0 || group.total() > 1) {
+            finding.cite(format!("only SYNs or SYN-ACKs were lost, and none of {}", count(others, "other packet")), self.both_files());
+            finding.next_step(
+                "Loss of handshakes alone points to a stateful firewall or NAT with a full table; look at each one there.",
+                "dropsleuth conntrack show".to_owned(),
+            );
+        }
+        if let Some((flow, &packets)) = group.flows.iter().max_by_key(|(_, packets)| **packets) {
+            let text = match (group.flows.len(), self.passed.flows) {
+                (1, flows @ 2..) => format!("all belong to one flow of {}: {flow}", number(flows)),
+                (1, _) => format!("all belong to {flow}"),
+                _ => format!("{flow} lost most, {} of them", share(packets, group.flows.values().sum())),
+            };
+            finding.cite(text, self.file(self.from));
+        }
+        let back = self.scene.tally.passed(self.to, self.from).packets.total();
+        if back > 0 && !self.scene.failures.contains_key(&(self.to, self.from)) {
+            finding.cite(format!("one direction only: {} came back without loss", count(back, "packet")), self.both_files());
+        }
+        self.look_closer(&mut finding);
+        finding
+    }
+
+    fn corruption(&self, group: &Group) -> Finding {
+        let tunnel = group.bad_tunnel_checksums * 2 > group.total();
+        let mut finding = self.start(if tunnel { Cause::TunnelChecksumOffload } else { Cause::BadChecksum }, group);
+        finding.summary = format!(
+            "{} got a wrong checksum {}, which the receiver rejects.",
+            count(group.total(), "packet"),
+            self.between()
+        );
+        self.cite_frames(&mut finding, group);
+        if tunnel || !group.resent {
+            finding.confidence = Confidence::Likely;
+        }
+        finding.remedy(
+            "Turn checksum offload off on the devices that send into this hop, one at a time. If that does not help, suspect a link or a middlebox.",
+            "ethtool -K DEVICE tx off".to_owned(),
+        );
+        finding
+    }
+
+    fn look_closer(&self, finding: &mut Finding) {
+        let source = self.scene.sources[self.from];
+        let inside = source.netns.as_ref().map(|it| format!(" --netns {}", shell_word(it)));
+        finding.next_step(
+            format!("Ask each host {} why it drops, while the traffic runs.", self.between()),
+            format!("dropsleuth diagnose{}", inside.unwrap_or_default()),
+        );
+    }
+}

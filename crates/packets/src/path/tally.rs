@@ -1,0 +1,254 @@
+//! What crossed each hop, what failed to, and what the failures have in common.
+
+use std::collections::BTreeMap;
+
+use super::point::Watch;
+use super::sighting::Kind;
+use crate::decode::Flow;
+
+const MOST_FLOWS: usize = 64;
+const MOST_FRAMES: usize = 5;
+
+/// Packets by [`Kind`].
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Counts(pub [u64; 6]);
+
+impl Counts {
+    pub fn of(&self, kind: Kind) -> u64 {
+        self.0[kind as usize]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.iter().sum()
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours += theirs);
+    }
+}
+
+/// In nanoseconds, by each capture's own clock.
+#[derive(Debug, Clone, Copy)]
+pub struct Delays {
+    pub min: i64,
+    pub max: i64,
+    pub sum: i128,
+    pub count: u64,
+}
+
+impl Default for Delays {
+    fn default() -> Self {
+        Self { min: i64::MAX, max: i64::MIN, sum: 0, count: 0 }
+    }
+}
+
+/// What crossed one hop in one direction.
+#[derive(Debug, Clone, Default)]
+pub struct Passed {
+    pub packets: Counts,
+    /// Of those, the ones that had been part of a merged frame on entering.
+    pub once_merged: u64,
+    pub largest: u32,
+    pub merged_frames: u64,
+    pub split_frames: u64,
+    pub reordered: u64,
+    pub flows: u64,
+    pub delays: Delays,
+    /// The least and greatest delay in this batch and the latest that had any, on one clock.
+    pub lately: Option<(i64, i64)>,
+    pub lately_batch: u32,
+    /// When the first and the last entered.
+    pub between: Option<(i64, i64)>,
+}
+
+/// A merged frame, and the frames it was made of.
+#[derive(Debug, Clone)]
+pub struct Merge {
+    pub point: usize,
+    pub frame: (u32, u64),
+    /// The point before, with the number and length of each frame there. `None` if there is none.
+    pub parts: Option<(usize, Vec<(u32, u64)>)>,
+}
+
+/// Failed packets that share a trait.
+#[derive(Debug, Clone, Default)]
+pub struct Group {
+    pub lost: Counts,
+    pub corrupted: Counts,
+    pub bad_tunnel_checksums: u64,
+    pub tunnelled: u64,
+    /// By the size of the outermost IP packet; 0 for fragments.
+    pub sizes: BTreeMap<u32, u64>,
+    pub flows: BTreeMap<Flow, u64>,
+    /// The first few, where they were last seen.
+    pub frames: Vec<u32>,
+    pub first_time: Option<i64>,
+    pub merge: Option<Merge>,
+    /// Some belong to flows whose direction, or whose way past the hop, is assumed.
+    pub assumed: bool,
+    pub resent: bool,
+}
+
+impl Group {
+    pub fn total(&self) -> u64 {
+        self.lost.total() + self.corrupted.total()
+    }
+
+    pub fn count_flow(&mut self, flow: Flow, packets: u64) {
+        if self.flows.len() < MOST_FLOWS || self.flows.contains_key(&flow) {
+            *self.flows.entry(flow).or_default() += packets;
+        }
+    }
+
+    pub fn note_frame(&mut self, frame: u32) {
+        if let Err(at) = self.frames.binary_search(&frame) {
+            self.frames.insert(at, frame);
+            self.frames.truncate(MOST_FRAMES);
+        }
+    }
+
+    pub fn absorb(&mut self, other: &Self) {
+        self.lost.add(&other.lost);
+        self.corrupted.add(&other.corrupted);
+        self.bad_tunnel_checksums += other.bad_tunnel_checksums;
+        self.tunnelled += other.tunnelled;
+        for (&size, packets) in &other.sizes {
+            *self.sizes.entry(size).or_default() += packets;
+        }
+        other.flows.iter().for_each(|(&flow, &packets)| self.count_flow(flow, packets));
+        other.frames.iter().for_each(|&frame| self.note_frame(frame));
+        self.first_time = self.first_time.into_iter().chain(other.first_time).min();
+        self.merge = self.merge.take().or_else(|| other.merge.clone());
+        self.assumed |= other.assumed;
+        self.resent |= other.resent;
+    }
+}
+
+/// Why packets that vanished may not have been lost. Only the whole capture can settle it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Doubt {
+    None,
+    /// The next capture may have missed them, and nothing would show it.
+    Unanswerable,
+    /// They are from before the next capture's first packet, or after its last.
+    Head,
+    Tail,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Case {
+    pub doubt: Doubt,
+    pub from: usize,
+    pub to: usize,
+    /// A point further on that was certainly recording and did not see them either.
+    pub beyond: Option<usize>,
+    pub ranged: bool,
+    pub corrupted: bool,
+    pub merged: bool,
+}
+
+/// The failures between two points, sorted by what can explain them.
+#[derive(Debug, Clone, Default)]
+pub struct Failed {
+    /// Indexed by whether they had been merged.
+    pub lost: [Group; 2],
+    pub corrupted: [Group; 2],
+}
+
+impl Failed {
+    pub fn groups(&self) -> impl Iterator<Item = &Group> {
+        self.lost.iter().chain(&self.corrupted)
+    }
+
+    fn lost_total(&self) -> u64 {
+        self.lost.iter().map(Group::total).sum()
+    }
+}
+
+pub struct Tally {
+    pub points: usize,
+    pub watches: Vec<Watch>,
+    /// Two for each hop: see [`Tally::passed`].
+    passed: Vec<Passed>,
+    pub cases: BTreeMap<Case, Group>,
+    /// By origin and destination.
+    pub unjudged: BTreeMap<(usize, usize), u64>,
+    /// Per point and direction.
+    pub copies: Vec<[u64; 2]>,
+}
+
+impl Tally {
+    pub fn new(points: usize) -> Self {
+        Self {
+            points,
+            watches: vec![Watch::default(); points],
+            passed: vec![Passed::default(); 2 * points],
+            cases: BTreeMap::new(),
+            unjudged: BTreeMap::new(),
+            copies: vec![[0; 2]; points],
+        }
+    }
+
+    /// What crossed the hop that leaves `from` towards `to`.
+    #[inline]
+    pub fn passed(&self, from: usize, to: usize) -> &Passed {
+        &self.passed[2 * from + usize::from(to < from)]
+    }
+
+    #[inline]
+    pub fn passed_mut(&mut self, from: usize, to: usize) -> &mut Passed {
+        &mut self.passed[2 * from + usize::from(to < from)]
+    }
+
+    /// Decides each doubt. `drops` is what each capture says it dropped.
+    pub fn settle(&mut self, drops: &[u64]) -> BTreeMap<(usize, usize), Failed> {
+        let mut failed: BTreeMap<(usize, usize), Failed> = BTreeMap::new();
+        let cases = std::mem::take(&mut self.cases);
+        for (case, group) in &cases {
+            let alike = |(other, _): &(&Case, &Group)| {
+                (other.doubt, other.from, other.to, other.ranged) == (case.doubt, case.from, case.to, case.ranged)
+            };
+            let mut whole = Group::default();
+            cases.iter().filter(alike).for_each(|(_, group)| whole.absorb(group));
+            let certain = failed.get(&(case.from, case.to)).map_or(0, Failed::lost_total);
+            let to = if self.believes(case, &whole, certain, drops[case.to]) { Some(case.to) } else { case.beyond };
+            let Some(to) = to else {
+                *self.unjudged.entry((case.from, case.to)).or_default() += group.total();
+                continue;
+            };
+            let failed = failed.entry((case.from, to)).or_default();
+            let groups = if case.corrupted { &mut failed.corrupted } else { &mut failed.lost };
+            groups[usize::from(case.merged)].absorb(group);
+        }
+        failed
+    }
+
+    /// `certain` packets are known to have been lost at the same place.
+    fn believes(&self, case: &Case, group: &Group, certain: u64, drops: u64) -> bool {
+        let (watch, passed) = (&self.watches[case.to], self.passed(case.from, case.to));
+        let vanished = group.total();
+        match case.doubt {
+            Doubt::None => true,
+            Doubt::Unanswerable => {
+                // The capture misses these as readily as the packets that it is known to miss.
+                let answerable = passed.packets.of(Kind::Data)
+                    + self.passed(case.to, case.from).packets.total();
+                let exposed = passed.packets.total() - passed.packets.of(Kind::Data) + vanished;
+                let expected = watch.missed as f64 * exposed as f64 / answerable.max(1) as f64;
+                let explained = watch.missed > 0 && vanished as f64 <= 3.0 * expected + 5.0;
+                // The next acknowledgement makes up for a lost one, so a stray few harm nobody.
+                let stray_acks = vanished == group.lost.of(Kind::Ack) && vanished < 3 && certain == 0;
+                !(explained || stray_acks || vanished <= drops)
+            }
+            Doubt::Head if watch.late => false,
+            Doubt::Tail if watch.early => false,
+            // Nothing got through unrecorded, and the sender had to try again.
+            _ if case.ranged => group.resent,
+            _ => {
+                let rate = certain as f64 / (certain + passed.packets.total()).max(1) as f64;
+                let too_large = group.sizes.keys().all(|&size| size > passed.largest.max(576));
+                certain > 1 && rate.powf(vanished as f64) >= 0.02 || too_large && passed.largest > 0
+            }
+        }
+    }
+}
