@@ -1,6 +1,7 @@
 //! The `dropsleuth` binary.
 
 mod commands;
+mod device_arg;
 mod files;
 mod interrupt;
 mod output;

@@ -1,5 +1,6 @@
 //! Every touch of the kernel, and all `unsafe` code.
 
+pub mod capture;
 pub mod collect;
 pub mod netlink;
 pub mod netns;

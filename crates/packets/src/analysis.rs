@@ -13,14 +13,14 @@ use crate::{flows, path};
 pub const MOST_CAPTURES: usize = 16;
 
 /// One capture, and what is known of where it was taken.
-pub struct Source<'a> {
+pub struct Source {
     pub file: String,
     /// A short name for the point.
     pub name: String,
     pub netns: Option<String>,
     pub device: Option<String>,
     /// Reads it from the start. Called once for a single capture without a sketch, else repeatedly.
-    pub open: Box<dyn Fn() -> io::Result<Box<dyn Read + 'a>> + 'a>,
+    pub open: Box<dyn Fn() -> io::Result<Box<dyn Read>>>,
 }
 
 #[derive(Debug, Clone)]

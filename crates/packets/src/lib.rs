@@ -5,9 +5,11 @@
 mod analysis;
 pub mod decode;
 pub mod file;
+mod filter;
 mod flows;
 mod path;
 mod scan;
 pub mod summary;
 
 pub use analysis::{Analysis, Error, MOST_CAPTURES, Options, Source, analyse};
+pub use filter::Filter;

@@ -11,7 +11,7 @@ use crate::flows::Totals;
 use crate::summary::{Capture, seconds};
 
 pub struct Scan<'a> {
-    source: &'a Source<'a>,
+    source: &'a Source,
     decoder: &'a Decoder,
     reader: Reader<'a>,
     packet: Packet,
@@ -24,7 +24,7 @@ pub struct Scan<'a> {
 }
 
 impl<'a> Scan<'a> {
-    pub fn open(source: &'a Source<'a>, decoder: &'a Decoder) -> Result<Self, Error> {
+    pub fn open(source: &'a Source, decoder: &'a Decoder) -> Result<Self, Error> {
         let reader = (source.open)().map_err(ReadError::from).and_then(Reader::new);
         Ok(Self {
             source,
@@ -41,7 +41,10 @@ impl<'a> Scan<'a> {
 
     /// Hands the next IP packet to `visit`. `None` at the end of the file.
     #[inline]
-    pub fn next<T>(&mut self, visit: impl FnOnce(&Frame, &Packet) -> T) -> Result<Option<T>, Error> {
+    pub fn next<T>(
+        &mut self,
+        visit: impl FnOnce(&Frame, &Packet) -> T,
+    ) -> Result<Option<T>, Error> {
         let (capture, packet) = (&mut self.capture, &mut self.packet);
         while let Some(frame) =
             self.reader.next_frame().map_err(|why| unreadable(self.source, why))?

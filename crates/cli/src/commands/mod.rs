@@ -4,6 +4,8 @@ mod analyze;
 mod diagnose;
 mod explain;
 mod lab;
+mod pcap;
+mod capture;
 
 use anyhow::Result;
 
@@ -13,6 +15,8 @@ use crate::output::Status;
 pub enum Command {
     Diagnose(diagnose::Args),
     Analyze(analyze::Args),
+    Pcap(pcap::Args),
+    Capture(capture::Args),
     Explain(explain::Args),
     Lab(lab::Args),
 }
@@ -22,6 +26,8 @@ impl Command {
         match self {
             Command::Diagnose(args) => diagnose::run(args),
             Command::Analyze(args) => analyze::run(args),
+            Command::Pcap(args) => pcap::run(args),
+            Command::Capture(args) => capture::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Lab(args) => lab::run(args),
         }

@@ -94,7 +94,13 @@ impl Walk<'_> {
         let datagram = from.into_iter().chain(to).fold(id.into(), mix);
         let depth = self.packet.depth;
         let len = self.end.saturating_sub(self.at) as u32;
-        self.packet.fragment.get_or_insert(Fragment { datagram, offset: offset.into(), len, last, depth });
+        self.packet.fragment.get_or_insert(Fragment {
+            datagram,
+            offset: offset.into(),
+            len,
+            last,
+            depth,
+        });
         offset != 0
     }
 

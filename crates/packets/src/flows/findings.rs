@@ -15,7 +15,7 @@ enum Side {
 }
 
 struct Writer<'a> {
-    source: &'a Source<'a>,
+    source: &'a Source,
     totals: &'a Totals,
 }
 
@@ -58,7 +58,8 @@ pub fn outside_findings(
 impl Writer<'_> {
     fn start<'s>(&self, symptom: &'s Symptom, side: Side) -> Option<(Finding, &'s Example)> {
         let worst = symptom.worst.as_ref()?;
-        let (sender, receiver) = (worst.flow.source().to_string(), worst.flow.destination().to_string());
+        let (sender, receiver) =
+            (worst.flow.source().to_string(), worst.flow.destination().to_string());
         let here = &self.source.name;
         let (from, to) = if side == Side::Before { (&sender, here) } else { (here, &receiver) };
         let place = Place { from: Some(from.clone()), to: Some(to.clone()), ..Place::default() };
@@ -76,7 +77,8 @@ impl Writer<'_> {
     }
 
     fn cite(&self, finding: &mut Finding, worst: &Example, text: String) {
-        finding.cite(format!("{}: {text}, from frame {}", worst.flow, worst.frame), &self.source.file);
+        finding
+            .cite(format!("{}: {text}, from frame {}", worst.flow, worst.frame), &self.source.file);
         if worst.troubles.stalls > 0 {
             let text = format!(
                 "it stalled {} at the retransmission timer, for {:.2} s in all",

@@ -245,7 +245,8 @@ impl Sender {
             return;
         }
         let was_acked = acked.is_some_and(|acked| !before(acked, end));
-        if segment.len == 1 && end == next && (was_acked || acked.is_none()) && silence > 4 * TIMER {
+        if segment.len == 1 && end == next && (was_acked || acked.is_none()) && silence > 4 * TIMER
+        {
             troubles.keep_alive += 1;
             return;
         }

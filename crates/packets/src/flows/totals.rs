@@ -73,7 +73,8 @@ impl Totals {
                 (self.name(flow, sender, record), record.first_frame)
             });
             if (weight, sender.segments) > self.drawn_weight {
-                (self.drawn_weight, self.to_draw) = ((weight, sender.segments), Some((flow, frame)));
+                (self.drawn_weight, self.to_draw) =
+                    ((weight, sender.segments), Some((flow, frame)));
             }
         }
     }

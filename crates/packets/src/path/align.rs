@@ -146,7 +146,8 @@ impl Search {
         differences.sort_unstable();
         // Chance matches scatter, so the true ones are the densest second.
         let within = |from: usize| {
-            differences[from..].partition_point(|&other| other.abs_diff(differences[from]) < SECOND as u64)
+            differences[from..]
+                .partition_point(|&other| other.abs_diff(differences[from]) < SECOND as u64)
         };
         let from = (0..differences.len()).max_by_key(|&from| within(from))?;
         let median = differences[from + within(from) / 2];

@@ -30,7 +30,12 @@ pub struct Answers<'a> {
 }
 
 impl<'a> Answers<'a> {
-    pub fn new(batch: &'a [Sighting], members: [&'a [u32]; 2], earlier: Option<u32>, points: usize) -> Self {
+    pub fn new(
+        batch: &'a [Sighting],
+        members: [&'a [u32]; 2],
+        earlier: Option<u32>,
+        points: usize,
+    ) -> Self {
         Self { batch, members, earlier, points, acks: OnceCell::new(), echoes: OnceCell::new() }
     }
 
@@ -40,7 +45,10 @@ impl<'a> Answers<'a> {
 
     pub fn last_ack(&self) -> Option<u32> {
         let last = self.members.iter().filter_map(|members| members.last()).max();
-        last.map(|&at| &self.batch[at as usize]).filter(|it| it.has(ACKS)).map(|it| it.ack).or(self.earlier)
+        last.map(|&at| &self.batch[at as usize])
+            .filter(|it| it.has(ACKS))
+            .map(|it| it.ack)
+            .or(self.earlier)
     }
 
     /// Those of one point share its clock with the packet in question, so they are preferred.
@@ -70,7 +78,9 @@ impl<'a> Answers<'a> {
         }
         if seen.has(ECHO_REQUEST) {
             let is_reply = |it: &&Sighting| it.kind == Kind::Icmp && !it.has(ECHO_REQUEST);
-            let replies = self.echoes.get_or_init(|| self.sightings().filter(is_reply).map(|it| it.ack).collect());
+            let replies = self
+                .echoes
+                .get_or_init(|| self.sightings().filter(is_reply).map(|it| it.ack).collect());
             return if replies.contains(&seen.ack) { Answer::Arrived } else { Answer::None };
         }
         if !seen.kind.is_ranged() {
@@ -90,11 +100,15 @@ impl<'a> Answers<'a> {
             later.get(later.partition_point(|it| before(it.ack, end))).filter(|it| covers(it.ack))
         });
         let acked_at = acked_at.map(|ack| ack.time);
-        let Some(rival_at) = self.rival(trail, position).filter(|&it| acked_at.is_none_or(|acked| it <= acked)) else {
+        let Some(rival_at) =
+            self.rival(trail, position).filter(|&it| acked_at.is_none_or(|acked| it <= acked))
+        else {
             return if acked_at.is_some() { Answer::Arrived } else { Answer::None };
         };
         let holds = |ack: &Ack| {
-            ack.sack != 0 && !before(start, (ack.sack >> 32) as u32) && !before(ack.sack as u32, end)
+            ack.sack != 0
+                && !before(start, (ack.sack >> 32) as u32)
+                && !before(ack.sack as u32, end)
         };
         let mut in_time = later.iter().take(MOST_STEPS).take_while(|ack| ack.time < rival_at);
         if in_time.any(holds) { Answer::Arrived } else { Answer::Resent }
@@ -118,7 +132,8 @@ impl<'a> Answers<'a> {
             let time = here.map_or(latest.time, |at| self.batch[at].time);
             let further = here.is_some() && latest.point != seen.point && !latest.checksum.is_bad();
             let sound_twin = here.is_some() && seen.checksum.is_bad() && !latest.checksum.is_bad();
-            (other.end() > piece.start && (time > seen.time || further || sound_twin)).then_some(time)
+            (other.end() > piece.start && (time > seen.time || further || sound_twin))
+                .then_some(time)
         };
         others.filter_map(rival).min()
     }

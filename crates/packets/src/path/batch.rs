@@ -68,7 +68,8 @@ impl Comparison {
                 roots.push(root);
                 bounds.extend([0; 4]);
             }
-            let stream = connection.slot as usize * 4 + side * 2 + usize::from(!seen.kind.is_ranged());
+            let stream =
+                connection.slot as usize * 4 + side * 2 + usize::from(!seen.kind.is_ranged());
             bounds[stream + 1] += 1;
             streams.push(stream as u32);
         }
@@ -87,7 +88,9 @@ impl Comparison {
             for (slot, &root) in roots.iter().enumerate() {
                 let mut connection = self.connections.all[root as usize].clone();
                 if (connection.points() == everywhere) == crossing {
-                    let stream = |it: usize| &sorted[bounds[slot * 4 + it] as usize..bounds[slot * 4 + it + 1] as usize];
+                    let stream = |it: usize| {
+                        &sorted[bounds[slot * 4 + it] as usize..bounds[slot * 4 + it + 1] as usize]
+                    };
                     self.connection(&mut connection, batch, std::array::from_fn(stream), moment);
                     self.connections.all[root as usize] = connection;
                 }
@@ -110,11 +113,19 @@ impl Comparison {
         }
     }
 
-    fn connection(&mut self, connection: &mut Connection, batch: &[Sighting], members: Members, moment: Moment) {
+    fn connection(
+        &mut self,
+        connection: &mut Connection,
+        batch: &[Sighting],
+        members: Members,
+        moment: Moment,
+    ) {
         for side in 0..2 {
-            let mut ids = members[2 * side..][..2].iter().copied().flatten().map(|&at| &batch[at as usize]);
+            let mut ids =
+                members[2 * side..][..2].iter().copied().flatten().map(|&at| &batch[at as usize]);
             if let Some(first) = ids.next().filter(|_| !connection.ids_vary[side]) {
-                connection.ids_vary[side] = ids.take(64).any(|it| it.point == first.point && it.id != first.id);
+                connection.ids_vary[side] =
+                    ids.take(64).any(|it| it.point == first.point && it.id != first.id);
             }
         }
         self.follow(connection, batch, members);
@@ -128,7 +139,14 @@ impl Comparison {
             self.judge(connection, side, batch, members, moment);
         }
         if let Some(sketcher) = &mut self.sketcher {
-            sketcher.consider(connection, &self.connections, batch, &self.trails, &self.benches, self.offsets.len());
+            sketcher.consider(
+                connection,
+                &self.connections,
+                batch,
+                &self.trails,
+                &self.benches,
+                self.offsets.len(),
+            );
         }
     }
 
@@ -140,7 +158,8 @@ impl Comparison {
             return false;
         }
         let ends = (seen_at.trailing_zeros() as usize, seen_at.ilog2() as usize);
-        let by_address = self.connections.travels_forward(&connection.flow).map(|it| usize::from(!it));
+        let by_address =
+            self.connections.travels_forward(&connection.flow).map(|it| usize::from(!it));
         let verdict = if ends.0 == ends.1 {
             // What only an end of the path saw was on its way in.
             let sender = usize::from(connection.seen_at[0] == 0);
@@ -157,7 +176,9 @@ impl Comparison {
             }
             verdict
         };
-        let better = |&(_, basis): &(usize, Basis)| basis > connection.basis || connection.basis == Basis::None;
+        let better = |&(_, basis): &(usize, Basis)| {
+            basis > connection.basis || connection.basis == Basis::None
+        };
         let Some((side, basis)) = verdict.filter(better).filter(|_| !settled) else { return false };
         connection.basis = basis;
         std::mem::replace(&mut connection.forward_side, side as u8) != side as u8
@@ -176,7 +197,11 @@ impl Comparison {
                 if !names.contains(&seen.connection) {
                     names.push(seen.connection);
                     let forward = (connection.basis >= Basis::RoundTrip).then_some(way == 0);
-                    self.connections.learn(&self.connections.flow(seen), connection.points(), forward);
+                    self.connections.learn(
+                        &self.connections.flow(seen),
+                        connection.points(),
+                        forward,
+                    );
                 }
             }
         }
@@ -202,9 +227,21 @@ impl Comparison {
         cut_off | self.connections.way(&connection.flow.side(side))
     }
 
-    fn judge(&mut self, connection: &mut Connection, side: usize, batch: &[Sighting], members: Members, moment: Moment) {
+    fn judge(
+        &mut self,
+        connection: &mut Connection,
+        side: usize,
+        batch: &[Sighting],
+        members: Members,
+        moment: Moment,
+    ) {
         let (way, other) = (self.way(connection, side), 2 * (1 - side));
-        let answers = Answers::new(batch, [members[other], members[other + 1]], connection.acked[side], self.offsets.len());
+        let answers = Answers::new(
+            batch,
+            [members[other], members[other + 1]],
+            connection.acked[side],
+            self.offsets.len(),
+        );
         connection.cut[side] = least_known(connection.cut[side], self.trails[2 * side].cut);
         let (unit, single) = segment_size(connection, side, batch, members[2 * side]);
         let answered = connection.seen_at[1 - side] != 0;
@@ -239,7 +276,12 @@ impl Comparison {
 }
 
 /// The size that the sender cuts segments to, and the largest frame that is one segment.
-fn segment_size(connection: &mut Connection, side: usize, batch: &[Sighting], members: &[u32]) -> (u32, u32) {
+fn segment_size(
+    connection: &mut Connection,
+    side: usize,
+    batch: &[Sighting],
+    members: &[u32],
+) -> (u32, u32) {
     let data = || members.iter().map(|&at| &batch[at as usize]).filter(|it| it.kind == Kind::Data);
     let Some(first) = data().next() else { return (ETHERNET_MSS, ETHERNET_MSS) };
     let offered = u32::from(connection.mss);

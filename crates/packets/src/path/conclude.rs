@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use dropsleuth_core::report::Unchecked;
 use dropsleuth_core::text::{count, list};
 
+use super::SECOND;
 use super::batch::Comparison;
 use super::findings::Scene;
 use super::point::Point;
 use super::sighting::Kind;
 use super::tally::{Failed, Group, Tally};
-use super::SECOND;
 use crate::analysis::{Analysis, Error, Options, Source};
 use crate::flows::outside_findings;
 use crate::summary::{Crossing, Delay, Hop, seconds};
@@ -34,11 +34,20 @@ pub fn conclude(
     let tally = &mut comparison.tally;
     let drops: Vec<u64> = analysis.captures.iter().map(|it| it.capture_drops).collect();
     let failures = tally.settle(&drops);
-    let lonely = || sources.iter().zip(&tally.watches).filter(|(_, watch)| !watch.shares).map(|(it, _)| &it.file);
+    let lonely = || {
+        sources
+            .iter()
+            .zip(&tally.watches)
+            .filter(|(_, watch)| !watch.shares)
+            .map(|(it, _)| &it.file)
+    };
     if lonely().count() == sources.len() && !options.one_clock {
         let cut = analysis.captures.iter().find(|it| it.cut_packets * 2 > it.packets);
         return Err(Error::NothingShared(match cut {
-            Some(capture) => format!("the snap length of {} cuts the inner headers off; capture with -s 256", capture.file),
+            Some(capture) => format!(
+                "the snap length of {} cuts the inner headers off; capture with -s 256",
+                capture.file
+            ),
             None => format!(
                 "no packet is in two of {}. Take them at the same time and on one path, with \
                  --vxlan-port for a tunnel on another port; if nothing gets through, give each alone",
@@ -85,7 +94,8 @@ pub fn conclude(
 
 /// How far the next point's clock is ahead of this one's, and whether that includes the delay.
 fn clock_difference(tally: &Tally, from: usize, one_clock: bool) -> Option<(i64, bool)> {
-    let quickest = |a, b| Some(tally.passed(a, b).delays).filter(|it| it.count > 0).map(|it| it.min);
+    let quickest =
+        |a, b| Some(tally.passed(a, b).delays).filter(|it| it.count > 0).map(|it| it.min);
     let plausible = |delay: i64| (-2000..SECOND).contains(&delay);
     match (quickest(from, from + 1), quickest(from + 1, from)) {
         _ if one_clock => Some((0, false)),
@@ -99,7 +109,13 @@ fn clock_difference(tally: &Tally, from: usize, one_clock: bool) -> Option<(i64,
     }
 }
 
-fn hop(tally: &Tally, failures: &Failures, sources: &[&Source], from: usize, clock: Option<(i64, bool)>) -> Hop {
+fn hop(
+    tally: &Tally,
+    failures: &Failures,
+    sources: &[&Source],
+    from: usize,
+    clock: Option<(i64, bool)>,
+) -> Hop {
     let to = from + 1;
     let sum = |ends: &[(usize, usize)], of: &dyn Fn(&Group) -> u64| -> u64 {
         ends.iter().filter_map(|ends| failures.get(ends)).flat_map(Failed::groups).map(of).sum()

@@ -179,7 +179,8 @@ impl Connections {
         if self.len() < MOST_IDLE {
             return;
         }
-        let mut times: Vec<i64> = self.all.iter().filter(|it| it.live).map(|it| it.last_time).collect();
+        let mut times: Vec<i64> =
+            self.all.iter().filter(|it| it.live).map(|it| it.last_time).collect();
         let excess = times.len() - MOST_IDLE / 2;
         let limit = (*times.select_nth_unstable(excess).1).max(now - 120 * SECOND);
         let mut keep: Vec<bool> = self.all.iter().map(|it| it.last_time > limit).collect();

@@ -14,7 +14,7 @@ use crate::flows::Totals;
 const SMALLEST_MTU: u32 = 576;
 
 pub struct Scene<'a> {
-    pub sources: &'a [&'a Source<'a>],
+    pub sources: &'a [&'a Source],
     pub devices: &'a [Option<String>],
     pub tally: &'a Tally,
     pub totals: &'a [Totals],
@@ -35,17 +35,23 @@ impl Scene<'_> {
         let (passed, failed) = (self.tally.passed(from, to), &self.failures[&(from, to)]);
         let stretch = Stretch { scene: self, from, to, passed, failed };
         let mut findings = Vec::new();
-        let ([mut lost, lost_merged], [mut corrupted, corrupted_merged]) = (failed.lost.clone(), failed.corrupted.clone());
+        let ([mut lost, lost_merged], [mut corrupted, corrupted_merged]) =
+            (failed.lost.clone(), failed.corrupted.clone());
         let mut merged = Group::default();
         let unmerged_passed = passed.packets.of(Kind::Data).saturating_sub(passed.once_merged);
-        for (plain, after_merge) in [(&mut lost, &lost_merged), (&mut corrupted, &corrupted_merged)] {
+        for (plain, after_merge) in [(&mut lost, &lost_merged), (&mut corrupted, &corrupted_merged)]
+        {
             let plain_failed = plain.lost.of(Kind::Data) + plain.corrupted.of(Kind::Data);
             let rate = |failed: u64, passed: u64| failed as f64 / (failed + passed).max(1) as f64;
-            let (of_merged, of_plain) = (rate(after_merge.total(), passed.once_merged), rate(plain_failed, unmerged_passed));
+            let (of_merged, of_plain) = (
+                rate(after_merge.total(), passed.once_merged),
+                rate(plain_failed, unmerged_passed),
+            );
             // Were merging harmless, the packets that were not merged would fail as often. Frames
             // fail whole, so there have been fewer trials than segments.
             let by_chance = (1.0 - of_merged).powf(unmerged_passed as f64);
-            let telling = of_merged >= 0.5 || plain_failed == 0 && by_chance < 1e-4 && after_merge.frames.len() >= 5;
+            let telling = of_merged >= 0.5
+                || plain_failed == 0 && by_chance < 1e-4 && after_merge.frames.len() >= 5;
             let seen_merging = after_merge.merge.as_ref().is_some_and(|it| it.parts.is_some());
             // A large frame at the first point may be the sender's own, and too large once cut.
             let by_size = after_merge.sizes.keys().all(|&size| size > passed.largest);
@@ -78,7 +84,11 @@ impl Stretch<'_> {
     }
 
     fn start(&self, cause: Cause, group: &Group) -> Finding {
-        let place = Place { from: Some(self.file(self.from)), to: Some(self.file(self.to)), ..Place::default() };
+        let place = Place {
+            from: Some(self.file(self.from)),
+            to: Some(self.file(self.to)),
+            ..Place::default()
+        };
         let sure = !group.assumed && self.scene.tally.watches[self.to].shares;
         let confidence = if sure { Confidence::Confirmed } else { Confidence::Likely };
         let mut finding = Finding::new(cause, confidence, Some(group.total()), place);
@@ -89,14 +99,19 @@ impl Stretch<'_> {
             let point = if self.from < self.to { step } else { points - 1 - step };
             finding.path.push(Stage::passed(self.name(point)));
             if point == self.from {
-                finding.path.push(Stage::losing(if group.lost.total() == 0 { "corrupted" } else { "lost" }));
+                finding.path.push(Stage::losing(if group.lost.total() == 0 {
+                    "corrupted"
+                } else {
+                    "lost"
+                }));
             }
         }
         if group.assumed {
             finding.note("This takes the captures to be in path order, with filters that all let these packets through.");
         }
         if self.from.abs_diff(self.to) > 1 {
-            finding.note("The captures in between were not recording these, so no one hop is named.");
+            finding
+                .note("The captures in between were not recording these, so no one hop is named.");
         }
         finding
     }
@@ -105,11 +120,13 @@ impl Stretch<'_> {
         let plural = if group.frames.len() == 1 { "" } else { "s" };
         let frames = format!("frame{plural} {}", list(&group.frames, group.frames.len()));
         if group.lost.total() == 0 {
-            let layer = if group.bad_tunnel_checksums > 0 { "tunnel UDP checksum" } else { "checksum" };
+            let layer =
+                if group.bad_tunnel_checksums > 0 { "tunnel UDP checksum" } else { "checksum" };
             let text = format!("first with a wrong {layer} at {}: {frames}", self.name(self.to));
             finding.cite(text, self.file(self.to));
         } else {
-            let text = format!("first to be seen at {} and never again: {frames}", self.name(self.from));
+            let text =
+                format!("first to be seen at {} and never again: {frames}", self.name(self.from));
             finding.cite(text, self.file(self.from));
         }
     }
@@ -117,7 +134,8 @@ impl Stretch<'_> {
     fn merging(&self, group: &Group) -> Option<Finding> {
         let merge = group.merge.as_ref()?;
         let tunnelled = group.tunnelled * 2 > group.total();
-        let mut finding = self.start(if tunnelled { Cause::TunnelGroMerge } else { Cause::MtuExceeded }, group);
+        let mut finding =
+            self.start(if tunnelled { Cause::TunnelGroMerge } else { Cause::MtuExceeded }, group);
         let (source, device) = (self.scene.sources[merge.point], &self.scene.devices[merge.point]);
         (finding.place.netns, finding.place.device) = (source.netns.clone(), device.clone());
         let fate = match (group.lost.total(), group.corrupted.total()) {
@@ -135,9 +153,12 @@ impl Stretch<'_> {
         );
         finding.cite(self.describe(merge), self.file(merge.point));
         self.cite_frames(&mut finding, group);
-        let plain = |groups: &[Group; 2]| groups[0].lost.of(Kind::Data) + groups[0].corrupted.of(Kind::Data);
+        let plain = |groups: &[Group; 2]| {
+            groups[0].lost.of(Kind::Data) + groups[0].corrupted.of(Kind::Data)
+        };
         let plain_failed = plain(&self.failed.lost) + plain(&self.failed.corrupted);
-        let plain_passed = self.passed.packets.of(Kind::Data).saturating_sub(self.passed.once_merged);
+        let plain_passed =
+            self.passed.packets.of(Kind::Data).saturating_sub(self.passed.once_merged);
         let text = format!(
             "{} of {} merged segments failed, and {} of {} others",
             number(group.total()),
@@ -166,7 +187,8 @@ impl Stretch<'_> {
     fn describe(&self, merge: &Merge) -> String {
         let (frame, len) = merge.frame;
         let merged = format!("frame {frame} ({} bytes)", number(len));
-        let Some((before, parts)) = merge.parts.as_ref().filter(|(_, parts)| parts.len() > 1) else {
+        let Some((before, parts)) = merge.parts.as_ref().filter(|(_, parts)| parts.len() > 1)
+        else {
             return format!("{merged} at {} holds several segments", self.name(merge.point));
         };
         let sizes = if parts.iter().all(|part| part.1 == parts[0].1) {
@@ -175,7 +197,11 @@ impl Stretch<'_> {
             format!("up to {} bytes", number(parts.iter().map(|part| part.1).max().unwrap_or(0)))
         };
         let frames = list(parts.iter().map(|part| part.0), 8);
-        format!("frames {frames} ({sizes}) became {merged}, from {} to {}", self.name(*before), self.name(merge.point))
+        format!(
+            "frames {frames} ({sizes}) became {merged}, from {} to {}",
+            self.name(*before),
+            self.name(merge.point)
+        )
     }
 
     /// Takes the packets that are larger than any delivered out of `lost`, if size explains them.
@@ -186,7 +212,12 @@ impl Stretch<'_> {
         let large: u64 = above().map(|(_, packets)| packets).sum();
         let small = lost.total() - large;
         let rate = (small + 1) as f64 / (small + self.passed.packets.total() + 2) as f64;
-        let reported = self.scene.totals.iter().zip(0..).find_map(|(totals, point)| Some((totals.reported_mtu?, point)));
+        let reported = self
+            .scene
+            .totals
+            .iter()
+            .zip(0..)
+            .find_map(|(totals, point)| Some((totals.reported_mtu?, point)));
         if largest == 0 || reported.is_none() && (large < 2 || rate.powf(large as f64) > 0.01) {
             return None;
         }
@@ -198,17 +229,28 @@ impl Stretch<'_> {
             number(smallest.into()),
             self.between()
         );
-        let text = format!("the largest IP packet that got through had {} bytes at {}", number(largest.into()), self.name(self.from));
+        let text = format!(
+            "the largest IP packet that got through had {} bytes at {}",
+            number(largest.into()),
+            self.name(self.from)
+        );
         finding.cite(text, self.both_files());
         self.cite_frames(&mut finding, lost);
-        let stayed_up = self.passed.between.zip(lost.first_time).is_some_and(|((_, last), first)| last > first);
+        let stayed_up =
+            self.passed.between.zip(lost.first_time).is_some_and(|((_, last), first)| last > first);
         if let Some(((mtu, frame), point)) = reported {
-            finding.cite(format!("frame {frame} at {} is ICMP naming an MTU of {mtu}", self.name(point)), self.file(point));
+            finding.cite(
+                format!("frame {frame} at {} is ICMP naming an MTU of {mtu}", self.name(point)),
+                self.file(point),
+            );
         } else if stayed_up {
-            finding.note("No ICMP \"too big\" came back, so the sender cannot learn the size: a black hole.");
+            finding.note(
+                "No ICMP \"too big\" came back, so the sender cannot learn the size: a black hole.",
+            );
         } else {
             finding.confidence = Confidence::Likely;
-            finding.note("Nothing smaller was sent afterwards; a link that went down looks the same.");
+            finding
+                .note("Nothing smaller was sent afterwards; a link that went down looks the same.");
         }
         finding.remedy(
             format!(
@@ -219,7 +261,10 @@ impl Stretch<'_> {
             None,
         );
         if let Some(flow) = lost.flows.keys().next() {
-            finding.next_step("Measure the path's MTU from the sender.", format!("tracepath -n {}", flow.destination()));
+            finding.next_step(
+                "Measure the path's MTU from the sender.",
+                format!("tracepath -n {}", flow.destination()),
+            );
         }
         // Large packets are data of some kind, and the rest is ordinary loss.
         let mut left = large;
@@ -243,7 +288,13 @@ impl Stretch<'_> {
         let only_syns = group.lost.of(Kind::Syn) == group.total();
         let others = self.passed.packets.total() - self.passed.packets.of(Kind::Syn);
         if only_syns && (others > 0 || group.total() > 1) {
-            finding.cite(format!("only SYNs or SYN-ACKs were lost, and none of {}", count(others, "other packet")), self.both_files());
+            finding.cite(
+                format!(
+                    "only SYNs or SYN-ACKs were lost, and none of {}",
+                    count(others, "other packet")
+                ),
+                self.both_files(),
+            );
             finding.next_step(
                 "Loss of handshakes alone points to a stateful firewall or NAT with a full table; look at each one there.",
                 "dropsleuth conntrack show".to_owned(),
@@ -253,13 +304,19 @@ impl Stretch<'_> {
             let text = match (group.flows.len(), self.passed.flows) {
                 (1, flows @ 2..) => format!("all belong to one flow of {}: {flow}", number(flows)),
                 (1, _) => format!("all belong to {flow}"),
-                _ => format!("{flow} lost most, {} of them", share(packets, group.flows.values().sum())),
+                _ => format!(
+                    "{flow} lost most, {} of them",
+                    share(packets, group.flows.values().sum())
+                ),
             };
             finding.cite(text, self.file(self.from));
         }
         let back = self.scene.tally.passed(self.to, self.from).packets.total();
         if back > 0 && !self.scene.failures.contains_key(&(self.to, self.from)) {
-            finding.cite(format!("one direction only: {} came back without loss", count(back, "packet")), self.both_files());
+            finding.cite(
+                format!("one direction only: {} came back without loss", count(back, "packet")),
+                self.both_files(),
+            );
         }
         self.look_closer(&mut finding);
         finding
@@ -267,7 +324,8 @@ impl Stretch<'_> {
 
     fn corruption(&self, group: &Group) -> Finding {
         let tunnel = group.bad_tunnel_checksums * 2 > group.total();
-        let mut finding = self.start(if tunnel { Cause::TunnelChecksumOffload } else { Cause::BadChecksum }, group);
+        let mut finding = self
+            .start(if tunnel { Cause::TunnelChecksumOffload } else { Cause::BadChecksum }, group);
         finding.summary = format!(
             "{} got a wrong checksum {}, which the receiver rejects.",
             count(group.total(), "packet"),

@@ -150,7 +150,11 @@ impl Trail {
                     Kind::Datagram => seen.id.wrapping_sub(first.id).into(),
                     _ => seen.ack.wrapping_sub(self.base),
                 };
-                let key = if seen.kind == Kind::Datagram { u64::from(lead) << 47 | hash >> 17 } else { u64::from(lead) << 31 | hash >> 33 };
+                let key = if seen.kind == Kind::Datagram {
+                    u64::from(lead) << 47 | hash >> 17
+                } else {
+                    u64::from(lead) << 31 | hash >> 33
+                };
                 self.arrivals[usize::from(seen.point)].push((key, at));
             }
         }
@@ -183,7 +187,13 @@ impl Trail {
         self.pieces.len() - 1
     }
 
-    fn match_ranges(&mut self, stream: &Stream, point: usize, arrivals: &[(u64, u32)], strict: bool) -> Fit {
+    fn match_ranges(
+        &mut self,
+        stream: &Stream,
+        point: usize,
+        arrivals: &[(u64, u32)],
+        strict: bool,
+    ) -> Fit {
         let mut fit = Fit::default();
         let mut opened = 0;
         self.open.clear();
@@ -227,7 +237,8 @@ impl Trail {
         fit: &mut Fit,
     ) -> u64 {
         let seen = &stream.batch[at as usize];
-        let (mut best, mut copy_until, mut free_until, mut refused) = (None, None, range.end, false);
+        let (mut best, mut copy_until, mut free_until, mut refused) =
+            (None, None, range.end, false);
         for &index in &self.open {
             let piece = &self.pieces[index as usize];
             if piece.end() <= range.start || piece.start >= free_until {
@@ -241,7 +252,8 @@ impl Trail {
             }
             let same = seen.same_transmission(earlier, stream.unit);
             if here {
-                let travelled = stream.way[0] != point && self.at(index as usize, stream.way[0]).is_some();
+                let travelled =
+                    stream.way[0] != point && self.at(index as usize, stream.way[0]).is_some();
                 if same && is_copy(stream, earlier, seen, travelled) {
                     copy_until = Some(piece.end().min(range.end));
                 }
@@ -262,7 +274,9 @@ impl Trail {
             if self.pieces[piece].end() > range.end {
                 self.split(piece, range.end);
                 let whole = &stream.batch[self.pieces[piece].latest as usize];
-                if !seen.exceeds(whole) && whole.exceeds(seen) && (500..=9000).contains(&seen.span)
+                if !seen.exceeds(whole)
+                    && whole.exceeds(seen)
+                    && (500..=9000).contains(&seen.span)
                     && whole.seq.wrapping_add(whole.span) != seen.seq.wrapping_add(seen.span)
                 {
                     self.cut = super::connections::least_known(self.cut, seen.span as u16);
@@ -285,7 +299,13 @@ impl Trail {
     }
 
     /// Packets that look the same are paired in order, skipping those that time speaks against.
-    fn match_marks(&mut self, stream: &Stream, point: usize, arrivals: &[(u64, u32)], strict: bool) -> Fit {
+    fn match_marks(
+        &mut self,
+        stream: &Stream,
+        point: usize,
+        arrivals: &[(u64, u32)],
+        strict: bool,
+    ) -> Fit {
         let (known, mut next, mut matched) = (self.order.len(), 0, 0);
         let patience = if strict { 10 * SECOND } else { SECOND };
         for group in arrivals.chunk_by(|a, b| a.0 == b.0) {
@@ -302,7 +322,9 @@ impl Trail {
                 let seen = &stream.batch[at as usize];
                 if position > 0 {
                     let before = &stream.batch[group[position - 1].1 as usize];
-                    if before.id == seen.id && is_copy(stream, before, seen, next == end && end > first) {
+                    if before.id == seen.id
+                        && is_copy(stream, before, seen, next == end && end > first)
+                    {
                         self.copies[point] += 1;
                         continue;
                     }

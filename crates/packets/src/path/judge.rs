@@ -65,7 +65,13 @@ struct Journey<'a> {
 }
 
 impl<'a> Judge<'a> {
-    pub fn judge(&self, trail: &Trail, tally: &mut Tally, bench: &mut Bench, carry: &mut Vec<Sighting>) {
+    pub fn judge(
+        &self,
+        trail: &Trail,
+        tally: &mut Tally,
+        bench: &mut Bench,
+        carry: &mut Vec<Sighting>,
+    ) {
         bench.fates.clear();
         bench.fates.resize(trail.pieces.len(), Fate::Unknown);
         bench.orders.resize_with(self.way.len(), Vec::new);
@@ -115,7 +121,11 @@ impl<'a> Judge<'a> {
             first: usize::MAX,
             last: 0,
             latest,
-            seq: if latest.kind.is_ranged() { trail.base.wrapping_add(piece.start as u32) } else { latest.seq },
+            seq: if latest.kind.is_ranged() {
+                trail.base.wrapping_add(piece.start as u32)
+            } else {
+                latest.seq
+            },
             len: piece.len,
             packets: 1,
             merged_at: None,
@@ -134,8 +144,10 @@ impl<'a> Judge<'a> {
         }
         if piece.len > self.single {
             // A sender that leaves no room for options cuts at the size that was offered.
-            let exact = piece.len.is_multiple_of(self.single) && !piece.len.is_multiple_of(self.unit);
-            journey.packets = piece.len.div_ceil(if exact { self.single } else { self.unit }).into();
+            let exact =
+                piece.len.is_multiple_of(self.single) && !piece.len.is_multiple_of(self.unit);
+            journey.packets =
+                piece.len.div_ceil(if exact { self.single } else { self.unit }).into();
         }
         journey
     }
@@ -144,11 +156,14 @@ impl<'a> Judge<'a> {
     fn must_wait(&self, journey: &Journey, tally: &Tally) -> bool {
         let time = journey.latest.time;
         let awaited = |(&point, seen): (&usize, &Option<&Sighting>)| {
-            seen.is_none() && self.awaited_at >> point & 1 == 1 && !tally.watches[point].was_off(time)
+            seen.is_none()
+                && self.awaited_at >> point & 1 == 1
+                && !tally.watches[point].was_off(time)
         };
         time > self.moment.fresh_after
             || time > self.moment.wait_after
-                && (self.way.iter().zip(&journey.seen).any(awaited) || self.corrupted_at(journey).is_some())
+                && (self.way.iter().zip(&journey.seen).any(awaited)
+                    || self.corrupted_at(journey).is_some())
     }
 
     /// Carries the piece's sightings over, with what the answers so far say, which will be gone.
@@ -183,7 +198,9 @@ impl<'a> Judge<'a> {
         if !bad(journey.latest) || merged_here {
             return None;
         }
-        let sound = |step: &usize| journey.seen[*step].is_some_and(|seen| !bad(seen) || journey.merged_at == Some(*step));
+        let sound = |step: &usize| {
+            journey.seen[*step].is_some_and(|seen| !bad(seen) || journey.merged_at == Some(*step))
+        };
         let last_sound = (journey.first..journey.last).rfind(sound)?;
         (last_sound + 1..=journey.last).find(|&step| journey.seen[step].is_some())
     }
@@ -213,7 +230,8 @@ impl<'a> Judge<'a> {
             let Some(entering) = entering else { continue };
             let passed = tally.passed_mut(from, to);
             passed.packets.0[entering.kind as usize] += journey.packets;
-            passed.once_merged += if journey.merged_at.is_some_and(|at| at <= step) { journey.packets } else { 0 };
+            passed.once_merged +=
+                if journey.merged_at.is_some_and(|at| at <= step) { journey.packets } else { 0 };
             passed.largest = passed.largest.max(self.size(journey, entering));
             let Some(leaving) = leaving else { continue };
             if self.compare(journey, entering, leaving, tally) && entering.kind != Kind::Ack {
@@ -224,11 +242,18 @@ impl<'a> Judge<'a> {
 
     /// Counts what one hop did to its frame. Returns whether it begins the frames at both ends.
     #[inline]
-    fn compare(&self, journey: &Journey, entering: &Sighting, leaving: &Sighting, tally: &mut Tally) -> bool {
+    fn compare(
+        &self,
+        journey: &Journey,
+        entering: &Sighting,
+        leaving: &Sighting,
+        tally: &mut Tally,
+    ) -> bool {
         let (from, to) = (usize::from(entering.point), usize::from(leaving.point));
         let passed = tally.passed_mut(from, to);
         let ends = |seen: &Sighting| seen.seq.wrapping_add(seen.span).wrapping_sub(journey.seq);
-        let (opens_entering, opens_leaving) = (entering.seq == journey.seq, leaving.seq == journey.seq);
+        let (opens_entering, opens_leaving) =
+            (entering.seq == journey.seq, leaving.seq == journey.seq);
         passed.merged_frames += u64::from(opens_leaving && ends(leaving) > ends(entering));
         passed.split_frames += u64::from(opens_entering && ends(entering) > ends(leaving));
         let widen = |range: Option<(i64, i64)>, value: i64| {
@@ -239,7 +264,8 @@ impl<'a> Judge<'a> {
             return false;
         }
         let delay = leaving.time - entering.time;
-        passed.lately = widen(passed.lately.filter(|_| passed.lately_batch == self.moment.batch), delay);
+        passed.lately =
+            widen(passed.lately.filter(|_| passed.lately_batch == self.moment.batch), delay);
         passed.lately_batch = self.moment.batch;
         let raw = delay.saturating_add(self.offsets[to].saturating_sub(self.offsets[from]));
         let delays = &mut passed.delays;
@@ -250,18 +276,28 @@ impl<'a> Judge<'a> {
 
     /// It passed this point, whose capture does not hold it.
     fn unrecorded(&self, journey: &Journey, point: usize, tally: &mut Tally) {
-        if self.side_seen_at >> point & 1 == 1 || self.seen_at >> point & 1 == 1 && journey.latest.kind == Kind::Data {
+        if self.side_seen_at >> point & 1 == 1
+            || self.seen_at >> point & 1 == 1 && journey.latest.kind == Kind::Data
+        {
             tally.watches[point].passed_unseen(journey.latest.time, journey.packets);
         }
     }
 
-    fn corrupted(&self, trail: &Trail, journey: &Journey, step: usize, tally: &mut Tally, bench: &mut Bench) -> Fate {
+    fn corrupted(
+        &self,
+        trail: &Trail,
+        journey: &Journey,
+        step: usize,
+        tally: &mut Tally,
+        bench: &mut Bench,
+    ) -> Fate {
         let answer = self.answers.about(trail, journey.position);
         if answer == Answer::Arrived {
             self.count_passage(journey, journey.last, tally, bench);
             return Fate::Delivered;
         }
-        let from = (journey.first..step).rfind(|&it| journey.seen[it].is_some()).unwrap_or(journey.first);
+        let from =
+            (journey.first..step).rfind(|&it| journey.seen[it].is_some()).unwrap_or(journey.first);
         self.count_passage(journey, from, tally, bench);
         for pair in journey.seen[from..=journey.last].windows(2) {
             if let [Some(entering), Some(leaving)] = pair {
@@ -275,8 +311,13 @@ impl<'a> Judge<'a> {
     fn vanished(&self, trail: &Trail, journey: &Journey, tally: &mut Tally) -> Fate {
         let (seen, from) = (journey.latest, self.way[journey.last]);
         // Acknowledgements that never come this way have another route, or were filtered out.
-        let due_at = if seen.kind == Kind::Ack { self.side_seen_at } else { self.seen_at | self.expected_at };
-        let ahead = || (journey.last + 1..self.way.len()).filter(|&step| due_at >> self.way[step] & 1 == 1);
+        let due_at = if seen.kind == Kind::Ack {
+            self.side_seen_at
+        } else {
+            self.seen_at | self.expected_at
+        };
+        let ahead =
+            || (journey.last + 1..self.way.len()).filter(|&step| due_at >> self.way[step] & 1 == 1);
         let Some(next) = ahead().next() else { return Fate::Delivered };
         let answer = self.answers.about(trail, journey.position);
         if answer == Answer::Arrived {
@@ -285,19 +326,22 @@ impl<'a> Judge<'a> {
         }
         let passed = tally.passed(from, self.way[next]);
         let (quickest, slowest) = passed.lately.unwrap_or((0, 0));
-        let (first, last) = passed.between.filter(|_| next == journey.last + 1).unwrap_or((i64::MAX, i64::MIN));
+        let (first, last) =
+            passed.between.filter(|_| next == journey.last + 1).unwrap_or((i64::MAX, i64::MIN));
         let doubt_at = |step: usize| {
             let (watch, near) = (&tally.watches[self.way[step]], step == next);
             if seen.time.saturating_add(quickest) < watch.start && !(near && seen.time >= first) {
                 Doubt::Head
-            } else if seen.time.saturating_add(slowest) > watch.end && !(near && seen.time <= last) {
+            } else if seen.time.saturating_add(slowest) > watch.end && !(near && seen.time <= last)
+            {
                 Doubt::Tail
             } else {
                 Doubt::None
             }
         };
         let mut doubt = doubt_at(next);
-        let beyond = ahead().skip(1).find(|&step| doubt_at(step) == Doubt::None).map(|step| self.way[step]);
+        let beyond =
+            ahead().skip(1).find(|&step| doubt_at(step) == Doubt::None).map(|step| self.way[step]);
         // Memory ran short before it could have arrived.
         let hurried = self.moment.now.is_some_and(|now| now - seen.time < slowest);
         if hurried || doubt != Doubt::None && seen.kind == Kind::Ack {
@@ -328,28 +372,41 @@ impl<'a> Judge<'a> {
         let (corrupted, packets) = (journey.seen[to].is_some(), journey.packets);
         let merged_at = journey.merged_at.filter(|&step| step <= from);
         let (ranged, merged) = (seen.kind.is_ranged(), merged_at.is_some());
-        let case = Case { doubt, from: self.way[from], to: self.way[to], beyond, ranged, corrupted, merged };
+        let case = Case {
+            doubt,
+            from: self.way[from],
+            to: self.way[to],
+            beyond,
+            ranged,
+            corrupted,
+            merged,
+        };
         let group = tally.cases.entry(case).or_default();
         let counts = if corrupted { &mut group.corrupted } else { &mut group.lost };
         counts.0[seen.kind as usize] += packets;
         let arrived = journey.seen[to].unwrap_or(seen);
-        let tunnelled = merged_at.and_then(|step| journey.seen[step]).unwrap_or(seen).has(TUNNELLED);
+        let tunnelled =
+            merged_at.and_then(|step| journey.seen[step]).unwrap_or(seen).has(TUNNELLED);
         group.tunnelled += if tunnelled { packets } else { 0 };
-        group.bad_tunnel_checksums += if arrived.checksum == Checksum::BadTunnel { packets } else { 0 };
+        group.bad_tunnel_checksums +=
+            if arrived.checksum == Checksum::BadTunnel { packets } else { 0 };
         *group.sizes.entry(self.size(journey, seen).min(u16::MAX.into())).or_default() += packets;
         group.count_flow(self.connections.flow(seen), packets);
         group.note_frame(arrived.frame);
         group.first_time = Some(group.first_time.map_or(seen.time, |first| first.min(seen.time)));
         group.assumed |= self.direction_assumed || self.seen_at >> case.to & 1 == 0;
         group.resent |= answer == Answer::Resent;
-        if let Some(step) = merged_at.filter(|&step| group.merge.as_ref().is_none_or(|it| it.parts.is_none() && step > journey.first)) {
+        if let Some(step) = merged_at.filter(|&step| {
+            group.merge.as_ref().is_none_or(|it| it.parts.is_none() && step > journey.first)
+        }) {
             group.merge = self.merge(trail, journey, step);
         }
     }
 
     fn merge(&self, trail: &Trail, journey: &Journey, step: usize) -> Option<Merge> {
         let (merged, point) = (journey.seen[step]?, self.way[step]);
-        let before = journey.seen[..step].iter().flatten().next_back().map(|it| usize::from(it.point));
+        let before =
+            journey.seen[..step].iter().flatten().next_back().map(|it| usize::from(it.point));
         let parts = before.map(|before| {
             let part = |piece: usize| {
                 trail.at(piece, point).filter(|&at| self.batch[at].frame == merged.frame)?;

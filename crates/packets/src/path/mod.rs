@@ -62,7 +62,7 @@ pub fn compare(sources: &[Source], options: &Options) -> Result<Analysis, Error>
 }
 
 fn run<'a>(
-    sources: &[&'a Source<'a>],
+    sources: &[&'a Source],
     offsets: &[Option<i64>],
     options: &'a Options,
 ) -> Result<(Vec<Point<'a>>, Comparison), Error> {
@@ -71,15 +71,19 @@ fn run<'a>(
         let scan = Scan::open(source, &options.decoder)?;
         points.push(Point::new(scan, index, sources.len(), offset.unwrap_or(0))?);
     }
-    let mut comparison = Comparison::new(points.iter().map(|it| it.offset).collect(), options.sketch);
+    let mut comparison =
+        Comparison::new(points.iter().map(|it| it.offset).collect(), options.sketch);
     let mut batch: Vec<Sighting> = Vec::new();
     for number in 1.. {
         let carried = batch.len();
         let size = carried + options.batch.max(carried.min(LARGEST_BATCH)).max(1);
         let now = loop {
-            let heads = points.iter().enumerate().filter_map(|(at, it)| Some((it.head.as_ref()?.time, at)));
+            let heads =
+                points.iter().enumerate().filter_map(|(at, it)| Some((it.head.as_ref()?.time, at)));
             match heads.min() {
-                Some((_, at)) if batch.len() < size => points[at].advance(&mut comparison.connections, &mut batch)?,
+                Some((_, at)) if batch.len() < size => {
+                    points[at].advance(&mut comparison.connections, &mut batch)?
+                }
                 earliest => break earliest.map(|(time, _)| time),
             }
         };
@@ -97,7 +101,13 @@ fn run<'a>(
     Ok((points, comparison))
 }
 
-fn moment(number: u32, now: Option<i64>, batch: &[Sighting], carried: usize, connections: usize) -> Moment {
+fn moment(
+    number: u32,
+    now: Option<i64>,
+    batch: &[Sighting],
+    carried: usize,
+    connections: usize,
+) -> Moment {
     let Some(now) = now else {
         return Moment { batch: number, now, wait_after: i64::MAX, fresh_after: i64::MAX };
     };
@@ -117,7 +127,12 @@ fn moment(number: u32, now: Option<i64>, batch: &[Sighting], carried: usize, con
 }
 
 /// Moves a point's clock when it has drifted far from the one before it.
-fn follow_drift(points: &mut [Point], comparison: &mut Comparison, waiting: &mut [Sighting], batch: u32) {
+fn follow_drift(
+    points: &mut [Point],
+    comparison: &mut Comparison,
+    waiting: &mut [Sighting],
+    batch: u32,
+) {
     let mut shift = 0_i64;
     for (index, point) in points.iter_mut().enumerate().skip(1) {
         let quickest = |from, to| {

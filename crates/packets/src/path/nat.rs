@@ -13,18 +13,27 @@ const NEIGHBOURS: usize = 8;
 /// Joins the connections whose packets turn up under another name at other points.
 pub fn join_translated(connections: &mut Connections, batch: &[Sighting], everywhere: Points) {
     let points_of = |seen: &Sighting| connections.all[connections.place(seen).0 as usize].points();
-    let mut partial: Vec<(u64, u32)> =
-        (0..).zip(batch).filter(|(_, seen)| points_of(seen) != everywhere).map(|(at, _)| (0, at)).collect();
+    let mut partial: Vec<(u64, u32)> = (0..)
+        .zip(batch)
+        .filter(|(_, seen)| points_of(seen) != everywhere)
+        .map(|(at, _)| (0, at))
+        .collect();
     let sightings = || partial.iter().map(|&(_, at)| &batch[at as usize]);
-    let (any, all) = sightings().map(points_of).fold((0, everywhere), |(any, all), it| (any | it, all & it));
+    let (any, all) =
+        sightings().map(points_of).fold((0, everywhere), |(any, all), it| (any | it, all & it));
     if any == all {
         return;
     }
     let opaque = |seen: &Sighting| matches!(seen.kind, Kind::Icmp | Kind::Datagram);
-    let parts = sightings().filter(|it| opaque(it)).map(|it| it.content_parts).filter(|&it| it > 0).min();
+    let parts =
+        sightings().filter(|it| opaque(it)).map(|it| it.content_parts).filter(|&it| it > 0).min();
     for (key, at) in &mut partial {
         let seen = &batch[*at as usize];
-        let rest = if opaque(seen) { mix(seen.span.into(), seen.content_to(parts.unwrap_or(0))) } else { seen.seq.into() };
+        let rest = if opaque(seen) {
+            mix(seen.span.into(), seen.content_to(parts.unwrap_or(0)))
+        } else {
+            seen.seq.into()
+        };
         *key = mix(mix(seen.kind as u64, seen.ack.into()), rest);
     }
     // Within one fingerprint, positions in the batch are in order of time.
@@ -51,7 +60,8 @@ pub fn join_translated(connections: &mut Connections, batch: &[Sighting], everyw
     votes.sort_unstable_by_key(|&(pair, weight)| (std::cmp::Reverse(weight), pair));
     for ((a, b, swapped), _) in votes {
         let ((a, swapped_a), (b, swapped_b)) = (connections.root(a), connections.root(b));
-        let (at_a, at_b) = (connections.all[a as usize].points(), connections.all[b as usize].points());
+        let (at_a, at_b) =
+            (connections.all[a as usize].points(), connections.all[b as usize].points());
         // A capture on the NAT itself holds both names, so one point may be shared.
         if at_a & !at_b != 0 && at_b & !at_a != 0 && (at_a & at_b).count_ones() <= 1 {
             connections.join(a, b, swapped ^ swapped_a ^ swapped_b);

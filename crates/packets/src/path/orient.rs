@@ -22,7 +22,12 @@ pub struct Sample<'a> {
 
 impl<'a> Sample<'a> {
     /// `trails` holds two for each side.
-    pub fn take(trails: &[Trail; 4], batch: &'a [Sighting], points: usize, ends: (usize, usize)) -> Self {
+    pub fn take(
+        trails: &[Trail; 4],
+        batch: &'a [Sighting],
+        points: usize,
+        ends: (usize, usize),
+    ) -> Self {
         let (mut surplus, mut present) = ([0; 2], [false; 2]);
         let mut crossed: [Vec<(i64, usize, usize)>; 2] = Default::default();
         for (stream, trail) in trails.iter().enumerate() {
@@ -40,7 +45,8 @@ impl<'a> Sample<'a> {
         let row = |&(_, stream, piece): &(i64, usize, usize)| -> Crossing<'a> {
             (0..points).map(|point| trails[stream].at(piece, point).map(|at| &batch[at])).collect()
         };
-        let lead = usize::from(crossed[0].is_empty() || (1..crossed[0].len()).contains(&crossed[1].len()));
+        let lead =
+            usize::from(crossed[0].is_empty() || (1..crossed[0].len()).contains(&crossed[1].len()));
         let mut sides: [Vec<Crossing>; 2] = Default::default();
         for chosen in crossed[lead].iter().step_by(crossed[lead].len().div_ceil(SAMPLES).max(1)) {
             sides[lead].push(row(chosen));
@@ -72,11 +78,16 @@ impl<'a> Sample<'a> {
 
     /// The side that travels towards the last point, if anything tells.
     /// `by_address` is what other connections say; `offsets` were subtracted from the points' times.
-    pub fn forward_side(&self, by_address: Option<usize>, offsets: &[i64]) -> Option<(usize, Basis)> {
+    pub fn forward_side(
+        &self,
+        by_address: Option<usize>,
+        offsets: &[i64],
+    ) -> Option<(usize, Basis)> {
         let side = |vote: i64, basis| (vote != 0).then_some((usize::from(vote < 0), basis));
         let round_trips = || {
             let vote = |pair: (&Crossing, &Crossing)| {
-                let mut both = (0..offsets.len()).filter(|&it| pair.0[it].and(pair.1[it]).is_some());
+                let mut both =
+                    (0..offsets.len()).filter(|&it| pair.0[it].and(pair.1[it]).is_some());
                 Self::round_trip(pair, both.next()?, both.next_back()?).map(i64::signum)
             };
             self.sides[0].iter().zip(&self.sides[1]).filter_map(vote).sum()
@@ -87,7 +98,9 @@ impl<'a> Sample<'a> {
         };
         let clock = |a: &Sighting, b: &Sighting| {
             let raw = |seen: &Sighting| seen.time.saturating_add(offsets[usize::from(seen.point)]);
-            Some(raw(b).saturating_sub(raw(a))).filter(|it| (-SECOND..SECOND).contains(it)).unwrap_or(0)
+            Some(raw(b).saturating_sub(raw(a)))
+                .filter(|it| (-SECOND..SECOND).contains(it))
+                .unwrap_or(0)
         };
         let surplus = (self.surplus[0] - self.surplus[1]).signum();
         side(self.vote(|a, b| i64::from(a.ttl) - i64::from(b.ttl)), Basis::Ttl)
@@ -132,7 +145,8 @@ impl Precedence {
             let by_ttl = forward.iter().filter(|it| falls(it, a, b)).count()
                 + back.iter().filter(|it| falls(it, b, a)).count();
             let trips = forward.iter().zip(back).filter_map(|pair| Sample::round_trip(pair, a, b));
-            self.votes[a * points + b] += (by_ttl + trips.filter(|&it| it > RESOLUTION).count()) as u64;
+            self.votes[a * points + b] +=
+                (by_ttl + trips.filter(|&it| it > RESOLUTION).count()) as u64;
         }
     }
 

@@ -2,9 +2,9 @@
 
 use foldhash::HashMap;
 
+use super::SECOND;
 use super::connections::Connections;
 use super::sighting::{FRAGMENTED, Kind, SIDE, Sighting};
-use super::SECOND;
 use crate::analysis::Error;
 use crate::decode::{Flow, Fragment, Packet, Transport};
 use crate::file::Frame;
@@ -110,7 +110,8 @@ impl<'a> Point<'a> {
             let read = self.scan.next(|frame, packet| {
                 self.tracker.add(frame, packet);
                 (self.head, self.head_flow) = (Sighting::new(frame, packet), packet.flow);
-                self.head_mss = if let Transport::Tcp(tcp) = &packet.transport { tcp.mss } else { None };
+                self.head_mss =
+                    if let Transport::Tcp(tcp) = &packet.transport { tcp.mss } else { None };
                 if let Some(fragment) = packet.fragment {
                     let whole = reassemble(&mut self.datagrams, fragment, frame, packet, self.head);
                     self.head = whole.map(|(_, sighting)| sighting);

@@ -51,23 +51,33 @@ impl Sketcher {
         }
         self.merit = merit;
         let forward = |stream: usize| stream / 2 == usize::from(connection.forward_side);
-        let way = |stream: usize| (0..points).map(move |it| if forward(stream) { it } else { points - 1 - it });
+        let way = |stream: usize| {
+            (0..points).map(move |it| if forward(stream) { it } else { points - 1 - it })
+        };
         let mut entries = Vec::new();
         for (stream, trail) in trails.iter().enumerate() {
             for (piece, &fate) in benches[stream].fates.iter().enumerate() {
-                let Some(at) = way(stream).find_map(|point| trail.at(piece, point)) else { continue };
+                let Some(at) = way(stream).find_map(|point| trail.at(piece, point)) else {
+                    continue;
+                };
                 let seq = trail.base.wrapping_add(trail.pieces[piece].start as u32);
                 entries.push(Entry { first: &batch[at], stream, piece, seq, fate });
             }
         }
         entries.sort_by_key(|entry| (entry.first.time, entry.first.frame, entry.seq));
         let is_data = |entry: &Entry| entry.first.kind == Kind::Data;
-        let focus = entries.iter().position(Entry::failed).or_else(|| entries.iter().position(is_data)).unwrap_or(0);
+        let focus = entries
+            .iter()
+            .position(Entry::failed)
+            .or_else(|| entries.iter().position(is_data))
+            .unwrap_or(0);
         let Some(focused) = entries.get(focus) else { return };
         let around = |most: usize| entries.iter().skip(focus.saturating_sub(most / 4)).take(most);
         let start = around(MARKS).next().unwrap_or(focused).first.time;
         let base_of = |stream: usize| {
-            around(MARKS).find(|it| it.stream == stream && it.first.kind.is_ranged()).map_or(0, |it| it.seq)
+            around(MARKS)
+                .find(|it| it.stream == stream && it.first.kind.is_ranged())
+                .map_or(0, |it| it.seq)
         };
         let bases = [base_of(0), base_of(2)];
 
@@ -76,9 +86,12 @@ impl Sketcher {
             let mut frames = vec![None; points];
             let mut earlier: Option<&Sighting> = None;
             for point in way(entry.stream) {
-                let Some(seen) = trail.at(entry.piece, point).map(|at| &batch[at]) else { continue };
+                let Some(seen) = trail.at(entry.piece, point).map(|at| &batch[at]) else {
+                    continue;
+                };
                 let merged = seen.kind == Kind::Data && earlier.is_some_and(|it| seen.exceeds(it));
-                let bad_checksum = entry.fate == Fate::Corrupted && seen.checksum.is_bad() && !merged;
+                let bad_checksum =
+                    entry.fate == Fate::Corrupted && seen.checksum.is_bad() && !merged;
                 frames[point] = Some(Seen { frame: seen.frame, merged, bad_checksum });
                 earlier = Some(seen);
             }
@@ -86,15 +99,26 @@ impl Sketcher {
             let label = match first.kind {
                 Kind::Data => {
                     let from = i64::from(entry.seq.wrapping_sub(bases[side]) as i32);
-                    format!("bytes {from}\u{2013}{}", from + i64::from(trail.pieces[entry.piece].len))
+                    format!(
+                        "bytes {from}\u{2013}{}",
+                        from + i64::from(trail.pieces[entry.piece].len)
+                    )
                 }
                 Kind::Syn if first.has(ACKS) => "SYN-ACK".to_owned(),
                 Kind::Ack if !first.has(ACKS) => "RST".to_owned(),
-                Kind::Ack if bases[1 - side] != 0 => format!("ACK {}", first.ack.wrapping_sub(bases[1 - side]) as i32),
+                Kind::Ack if bases[1 - side] != 0 => {
+                    format!("ACK {}", first.ack.wrapping_sub(bases[1 - side]) as i32)
+                }
                 Kind::Icmp | Kind::Datagram => count(first.span.into(), "byte"),
                 kind => kind.noun().to_owned(),
             };
-            Rung { seconds: seconds(first.time - start), label, forward: forward(entry.stream), frames, fate: entry.fate }
+            Rung {
+                seconds: seconds(first.time - start),
+                label,
+                forward: forward(entry.stream),
+                frames,
+                fate: entry.fate,
+            }
         };
 
         let side = focused.stream / 2;

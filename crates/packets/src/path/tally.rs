@@ -206,12 +206,17 @@ impl Tally {
         let cases = std::mem::take(&mut self.cases);
         for (case, group) in &cases {
             let alike = |(other, _): &(&Case, &Group)| {
-                (other.doubt, other.from, other.to, other.ranged) == (case.doubt, case.from, case.to, case.ranged)
+                (other.doubt, other.from, other.to, other.ranged)
+                    == (case.doubt, case.from, case.to, case.ranged)
             };
             let mut whole = Group::default();
             cases.iter().filter(alike).for_each(|(_, group)| whole.absorb(group));
             let certain = failed.get(&(case.from, case.to)).map_or(0, Failed::lost_total);
-            let to = if self.believes(case, &whole, certain, drops[case.to]) { Some(case.to) } else { case.beyond };
+            let to = if self.believes(case, &whole, certain, drops[case.to]) {
+                Some(case.to)
+            } else {
+                case.beyond
+            };
             let Some(to) = to else {
                 *self.unjudged.entry((case.from, case.to)).or_default() += group.total();
                 continue;
@@ -231,13 +236,14 @@ impl Tally {
             Doubt::None => true,
             Doubt::Unanswerable => {
                 // The capture misses these as readily as the packets that it is known to miss.
-                let answerable = passed.packets.of(Kind::Data)
-                    + self.passed(case.to, case.from).packets.total();
+                let answerable =
+                    passed.packets.of(Kind::Data) + self.passed(case.to, case.from).packets.total();
                 let exposed = passed.packets.total() - passed.packets.of(Kind::Data) + vanished;
                 let expected = watch.missed as f64 * exposed as f64 / answerable.max(1) as f64;
                 let explained = watch.missed > 0 && vanished as f64 <= 3.0 * expected + 5.0;
                 // The next acknowledgement makes up for a lost one, so a stray few harm nobody.
-                let stray_acks = vanished == group.lost.of(Kind::Ack) && vanished < 3 && certain == 0;
+                let stray_acks =
+                    vanished == group.lost.of(Kind::Ack) && vanished < 3 && certain == 0;
                 !(explained || stray_acks || vanished <= drops)
             }
             Doubt::Head if watch.late => false,
