@@ -80,7 +80,7 @@ impl Stretch<'_> {
     }
 
     fn both_files(&self) -> String {
-        format!("{} and {}", self.file(self.from), self.file(self.to))
+        "both captures".to_owned()
     }
 
     fn start(&self, cause: Cause, group: &Group) -> Finding {

@@ -302,6 +302,10 @@ impl<'a> Judge<'a> {
         for pair in journey.seen[from..=journey.last].windows(2) {
             if let [Some(entering), Some(leaving)] = pair {
                 self.compare(journey, entering, leaving, tally);
+                if entering.point != self.way[from] as u8 {
+                    let passed = tally.passed_mut(entering.point.into(), leaving.point.into());
+                    passed.packets.0[entering.kind as usize] += journey.packets;
+                }
             }
         }
         self.fail(trail, journey, (from, step), (Doubt::None, None), answer, tally);

@@ -79,7 +79,8 @@ fn likeness(connections: &Connections, a: &Sighting, b: &Sighting, opaque: bool)
     let same_source = (x.from, x.source_port) == (y.from, y.source_port);
     let same_target = (x.to, x.destination_port) == (y.to, y.destination_port);
     let one_end = same_source || same_target || a.kind == Kind::Icmp && x.to == y.to;
-    if opaque && !same_id && !(one_end && a.content_parts.min(b.content_parts) > 0) {
+    let telling = a.content_parts.min(b.content_parts) > 0 || x.source_port == y.source_port;
+    if opaque && !same_id && !(one_end && telling) {
         return 0;
     }
     1 + 16 * u32::from(same_id)

@@ -166,7 +166,6 @@ impl Failed {
 }
 
 pub struct Tally {
-    pub points: usize,
     pub watches: Vec<Watch>,
     /// Two for each hop: see [`Tally::passed`].
     passed: Vec<Passed>,
@@ -180,7 +179,6 @@ pub struct Tally {
 impl Tally {
     pub fn new(points: usize) -> Self {
         Self {
-            points,
             watches: vec![Watch::default(); points],
             passed: vec![Passed::default(); 2 * points],
             cases: BTreeMap::new(),
