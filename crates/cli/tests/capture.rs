@@ -16,7 +16,11 @@ use tempfile::TempDir;
 const VXLAN: &str = "vxlan id 7 dstport 4789 udpcsum";
 
 /// Captures at these ports while `traffic` runs.
-fn capture(at: &[&Port], flags: &[&str], traffic: impl FnOnce() -> Result<()>) -> Result<(Outcome, TempDir)> {
+fn capture(
+    at: &[&Port],
+    flags: &[&str],
+    traffic: impl FnOnce() -> Result<()>,
+) -> Result<(Outcome, TempDir)> {
     let out = TempDir::new()?;
     let mut command = command(["capture", "--json", "--out"]);
     command.arg(out.path()).args(flags);
@@ -25,7 +29,8 @@ fn capture(at: &[&Port], flags: &[&str], traffic: impl FnOnce() -> Result<()>) -
     }
     // The command says when capturing has begun, and ends with its standard input.
     command.args(["--", "sh", "-c", "echo ready; cat"]);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
     let mut line = String::new();
     BufReader::new(child.stderr.as_mut().expect("it is piped")).read_line(&mut line)?;
     assert_eq!(line, "ready\n");
@@ -39,7 +44,8 @@ fn underlay(path: &Overlay) -> [&Port; 3] {
 }
 
 fn files(out: &TempDir) -> Result<Vec<PathBuf>> {
-    let mut files = std::fs::read_dir(out)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut files =
+        std::fs::read_dir(out)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     files.sort();
     Ok(files)
 }
@@ -73,7 +79,9 @@ fn places_plain_loss_inside_a_tunnel_and_again_from_the_files() -> Result<()> {
         assert_eq!(per_hop(&outcome.json(), "lost_segments"), [0, lost, 0]);
         assert_eq!(only_finding(&outcome.report(), Cause::PathLoss).packets, Some(lost));
     }
-    let payload = |file: &PathBuf| std::fs::read(file).is_ok_and(|it| it.windows(8).any(|it| it == b"xxxxxxxx"));
+    let payload = |file: &PathBuf| {
+        std::fs::read(file).is_ok_and(|it| it.windows(8).any(|it| it == b"xxxxxxxx"))
+    };
     assert!(!files(&out)?.iter().any(payload), "only headers are kept");
     Ok(())
 }
@@ -83,15 +91,22 @@ fn names_the_point_that_merged_and_is_calm_when_merging_is_harmless() -> Result<
     needs_root!(Ok(()));
     let path = Overlay::new(VXLAN)?;
     path.merge_at_node()?;
-    let (outcome, _) = capture(&underlay(&path), &["--payload"], || path.transfer(path.server.address, 200_000))?;
+    let (outcome, _) =
+        capture(&underlay(&path), &["--payload"], || path.transfer(path.server.address, 200_000))?;
     assert!(per_hop(&outcome.expect_status(0).json(), "merged_frames")[0] > 0);
 
     path.drop_at_node("meta length > 1500")?;
-    let (outcome, _) = capture(&underlay(&path), &[], || path.transfer(path.server.address, 14_000))?;
+    let (outcome, _) =
+        capture(&underlay(&path), &[], || path.transfer(path.server.address, 14_000))?;
     let report = outcome.report();
     let finding = only_finding(&report, Cause::TunnelGroMerge);
     assert_eq!(finding.place.device.as_deref(), Some("in0"));
-    assert!(finding.remedies[0].command.as_ref().is_some_and(|it| it.ends_with("ethtool -K in0 gro off")));
+    assert!(
+        finding.remedies[0]
+            .command
+            .as_ref()
+            .is_some_and(|it| it.ends_with("ethtool -K in0 gro off"))
+    );
     assert_eq!(per_hop(&outcome.json(), "lost_segments"), [0, finding.packets.unwrap_or(0)]);
     Ok(())
 }
@@ -122,9 +137,14 @@ fn finds_an_mtu_black_hole_for_udp_and_obeys_the_filter() -> Result<()> {
     let receiver = traffic::listen_udp(&path.server.netns, to)?;
     let (outcome, _) = capture(&underlay(&path), &["--filter", "udp port 9000"], || {
         traffic::send_udp(&path.client.netns, ignored, 9, 1300)?;
-        [1300, 100, 1000, 1350].iter().try_for_each(|&size| traffic::send_udp(&path.client.netns, to, 30, size))
+        [1300, 100, 1000, 1350]
+            .iter()
+            .try_for_each(|&size| traffic::send_udp(&path.client.netns, to, 30, size))
     })?;
-    assert_eq!(only_finding(&outcome.report(), Cause::MtuExceeded).packets, Some(120 - traffic::drain(&receiver)?));
+    assert_eq!(
+        only_finding(&outcome.report(), Cause::MtuExceeded).packets,
+        Some(120 - traffic::drain(&receiver)?)
+    );
     assert_eq!(outcome.json()["captures"][0]["packets"], 120);
     Ok(())
 }
@@ -133,11 +153,10 @@ fn finds_an_mtu_black_hole_for_udp_and_obeys_the_filter() -> Result<()> {
 fn sees_syn_acks_die_on_their_way_back() -> Result<()> {
     needs_root!(Ok(()));
     let path = Overlay::new(VXLAN)?;
-    let (near, far) = (&path.entry.near, &path.exit.far);
+    let far = &path.exit.far;
     path.drop_at_node("tcp flags == syn | ack numgen inc mod 1000 < 3")?;
     let (outcome, out) = capture(&underlay(&path), &[], || path.transfer(far.address, 100))?;
-    let lost = missing_segments(&far.netns, &near.netns)?;
-    assert_eq!(outcome.json()["hops"][1]["reverse"]["lost"], lost);
+    assert_eq!(outcome.json()["hops"][1]["reverse"]["lost"], 3);
     let at_the_server = Outcome::of(command(["pcap", "--json"]).arg(&files(&out)?[2])).report();
     let finding = only_finding(&at_the_server, Cause::PathLoss);
     assert!(finding.summary.contains("SYN-ACK dies on its way back"), "{}", finding.summary);
@@ -149,7 +168,8 @@ fn a_full_file_ends_the_recording_and_is_no_loss() -> Result<()> {
     needs_root!(Ok(()));
     let path = Overlay::new(VXLAN)?;
     let at = [&path.client, &path.entry.far, &path.server];
-    let (outcome, out) = capture(&at, &["--max-size", "20K"], || path.transfer(path.server.address, 600_000))?;
+    let (outcome, out) =
+        capture(&at, &["--max-size", "20K"], || path.transfer(path.server.address, 600_000))?;
     assert!(outcome.expect_status(0).stderr.contains("reached --max-size"));
     assert!(files(&out)?.iter().all(|file| file.metadata().is_ok_and(|it| it.len() <= 20 << 10)));
     Ok(())
@@ -161,9 +181,11 @@ fn refuses_what_it_cannot_record() -> Result<()> {
     let out = out.path().to_str().expect("the path is text");
     dropsleuth(["capture", "--at", "ns:", "--out", out]).expect_refusal("NETNS:DEVICE");
     dropsleuth(["capture", "--at", "no-such-ns:lo", "--out", out]).expect_refusal("no-such-ns");
-    dropsleuth(["capture", "--at", "no-such-ns:lo", "--out", out, "--filter", "port x"]).expect_refusal("not a port");
+    dropsleuth(["capture", "--at", "no-such-ns:lo", "--out", out, "--filter", "port x"])
+        .expect_refusal("not a port");
     needs_root!(Ok(()));
     let netns = Netns::new("empty")?;
-    dropsleuth(["capture", "--at", &format!("{}:eth9", netns.name()), "--out", out]).expect_refusal("no device eth9");
+    dropsleuth(["capture", "--at", &format!("{}:eth9", netns.name()), "--out", out])
+        .expect_refusal("no device eth9");
     Ok(())
 }

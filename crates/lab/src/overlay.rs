@@ -28,7 +28,10 @@ impl Overlay {
         node.forward()?;
         let client = Port::new(&near, "tun0", Family::V4, 9, 1);
         let server = Port::new(&far, "tun0", Family::V4, 9, 2);
-        let ends = [(&client, &server, &entry.far, &exit.far), (&server, &client, &exit.near, &entry.near)];
+        let ends = [
+            (&client, &server, &entry.far, &exit.far),
+            (&server, &client, &exit.near, &entry.near),
+        ];
         for (end, peer, gateway, remote) in ends {
             let (gateway, remote, mac) = (gateway.address, remote.address, end.mac_text());
             end.netns.ip(&format!(
@@ -38,7 +41,8 @@ impl Overlay {
             end.configure(&[peer])?;
         }
         for port in [&entry.near, &entry.far, &exit.near, &exit.far, &client, &server] {
-            port.netns.run(&format!("ethtool -K {} tx off tso off gso off gro off", port.device))?;
+            port.netns
+                .run(&format!("ethtool -K {} tx off tso off gso off gro off", port.device))?;
         }
         Ok(Self { entry, exit, client, server })
     }
@@ -63,9 +67,11 @@ impl Overlay {
 
     /// Sends `bytes` over one TCP connection from `near` to `far`'s address `to`.
     pub fn transfer(&self, to: IpAddr, bytes: usize) -> Result<()> {
-        let listener = self.server.netns.enter(|| Ok(TcpListener::bind(SocketAddr::new(to, 0))?))?;
+        let listener =
+            self.server.netns.enter(|| Ok(TcpListener::bind(SocketAddr::new(to, 0))?))?;
         let address = listener.local_addr()?;
-        let mut sender = self.client.netns.enter(|| Ok(TcpStream::connect_timeout(&address, PATIENCE)?))?;
+        let mut sender =
+            self.client.netns.enter(|| Ok(TcpStream::connect_timeout(&address, PATIENCE)?))?;
         let (mut receiver, _) = listener.accept()?;
         sender.set_write_timeout(Some(PATIENCE))?;
         receiver.set_read_timeout(Some(PATIENCE))?;

@@ -55,7 +55,8 @@ impl FromStr for Filter {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let text = text.to_lowercase().replace('(', " ( ").replace(')', " ) ").replace('!', " not ");
+        let text =
+            text.to_lowercase().replace('(', " ( ").replace(')', " ) ").replace('!', " not ");
         if text.split_whitespace().count() > MOST_WORDS {
             return Err(format!("it has more than {MOST_WORDS} words"));
         }
@@ -82,8 +83,13 @@ fn term(words: &mut Words) -> Result<Term, String> {
     Ok(match next()? {
         "icmp" | "icmp6" => Term::Protocol(&[protocol::ICMP, protocol::ICMPV6]),
         name @ ("tcp" | "udp") => {
-            let kind = Term::Protocol(if name == "tcp" { &[protocol::TCP] } else { &[protocol::UDP] });
-            if words.peek() == Some(&"port") { Term::And(Box::new([kind, term(words)?])) } else { kind }
+            let kind =
+                Term::Protocol(if name == "tcp" { &[protocol::TCP] } else { &[protocol::UDP] });
+            if words.peek() == Some(&"port") {
+                Term::And(Box::new([kind, term(words)?]))
+            } else {
+                kind
+            }
         }
         "port" => {
             let word = next()?;
@@ -112,5 +118,7 @@ fn net(word: &str) -> Option<Term> {
 }
 
 fn unexpected(word: &str) -> String {
-    format!("did not expect {word:?}; use tcp, udp, icmp, port N, host ADDRESS, net PREFIX, and, or, not")
+    format!(
+        "did not expect {word:?}; use tcp, udp, icmp, port N, host ADDRESS, net PREFIX, and, or, not"
+    )
 }

@@ -70,9 +70,15 @@ pub struct Args {
 fn parse_size(text: &str) -> Result<u64, &'static str> {
     let text = text.trim().to_uppercase();
     let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power = ["", "K", "M", "G", "T"].iter().position(|it| *it == unit.trim_end_matches(['I', 'B']));
-    let bytes = power.zip(digits.trim().parse::<f64>().ok()).map(|(power, it)| it * 1024_f64.powi(power as i32));
-    bytes.filter(|&bytes| bytes >= 1024.0).map(|bytes| bytes as u64).ok_or("write a size of at least 1K, such as 50M or 2G")
+    let power =
+        ["", "K", "M", "G", "T"].iter().position(|it| *it == unit.trim_end_matches(['I', 'B']));
+    let bytes = power
+        .zip(digits.trim().parse::<f64>().ok())
+        .map(|(power, it)| it * 1024_f64.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= 1024.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("write a size of at least 1K, such as 50M or 2G")
 }
 
 /// One point's file.
@@ -87,7 +93,13 @@ struct Recorder<'a> {
 }
 
 impl<'a> Recorder<'a> {
-    fn create(args: &'a Args, path: &'a Path, device: &str, tap: &Tap, started: i64) -> Result<Self> {
+    fn create(
+        args: &'a Args,
+        path: &'a Path,
+        device: &str,
+        tap: &Tap,
+        started: i64,
+    ) -> Result<Self> {
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
         let mut writer = Writer::new(BufWriter::with_capacity(256 << 10, file))?;
         let link = if tap.ethernet { LinkType::ETHERNET } else { LinkType::RAW };
@@ -103,7 +115,9 @@ impl<'a> Recorder<'a> {
         let packet = self.decoder.decode(self.link, data, wire_len).ok();
         let wanted = |filter: &Filter| {
             // Later fragments have no ports to match, and their datagram is incomplete without them.
-            packet.as_ref().is_some_and(|it| filter.matches(&it.flow) || it.fragment.is_some_and(|it| it.offset > 0))
+            packet.as_ref().is_some_and(|it| {
+                filter.matches(&it.flow) || it.fragment.is_some_and(|it| it.offset > 0)
+            })
         };
         if self.full_at.is_some() || !self.args.filter.as_ref().is_none_or(wanted) {
             return Ok(());
@@ -129,12 +143,15 @@ impl Args {
         let of_run = |run: u32| -> Vec<PathBuf> {
             let prefix = if run == 1 { String::new() } else { format!("run{run}-") };
             let path = |(at, place): (&DeviceArg, usize)| {
-                let name = at.to_string().replace(|c: char| !c.is_alphanumeric() && c != '.' && c != '_', "-");
+                let name = at
+                    .to_string()
+                    .replace(|c: char| !c.is_alphanumeric() && c != '.' && c != '_', "-");
                 self.out.join(format!("{prefix}{place:0width$}-{}.pcapng", name.trim_matches('-')))
             };
             self.at.iter().zip(1..).map(path).collect()
         };
-        let unused = |paths: &Vec<PathBuf>| paths.iter().all(|path| path.symlink_metadata().is_err());
+        let unused =
+            |paths: &Vec<PathBuf>| paths.iter().all(|path| path.symlink_metadata().is_err());
         (1..).map(of_run).find(unused).unwrap_or_default()
     }
 }
@@ -150,10 +167,12 @@ pub fn run(args: Args) -> Result<Status> {
     args.output.check()?;
     let paths = args.paths();
     record(&args, taps, &paths)?;
-    let options = Options { decoder: args.tunnels.decoder(), one_clock: true, ..Options::default() };
+    let options =
+        Options { decoder: args.tunnels.decoder(), one_clock: true, ..Options::default() };
     pcap::compare(&paths, options, &args.output, |index, source| {
         let at = &args.at[index];
-        (source.name, source.netns, source.device) = (at.to_string(), at.netns.clone(), Some(at.device.clone()));
+        (source.name, source.netns, source.device) =
+            (at.to_string(), at.netns.clone(), Some(at.device.clone()));
     })
 }
 
@@ -172,7 +191,11 @@ fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<()> {
         // The user's command is left to finish even when there is no more room.
         Ok(!args.window.command.is_empty() || recorders.iter().all(|it| it.full_at.is_none()))
     };
-    let window = Window { label: Some("Capturing"), default: Some(DEFAULT_DURATION), json: args.output.json };
+    let window = Window {
+        label: Some("Capturing"),
+        default: Some(DEFAULT_DURATION),
+        json: args.output.json,
+    };
     args.window.run(window, &mut step)?;
     let ended = Instant::now();
     while let Some(left) = LINGER.checked_sub(ended.elapsed()) {
@@ -187,7 +210,10 @@ fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<()> {
             warn(&format!("{} reached --max-size, so recording stopped there", path.display()));
         }
         let stopped = full_at.map_or(stopped, |time| time - 1);
-        writer.stopped(0, stopped, dropped).and_then(|()| writer.finish()).with_context(|| cannot_write(path))?;
+        writer
+            .stopped(0, stopped, dropped)
+            .and_then(|()| writer.finish())
+            .with_context(|| cannot_write(path))?;
     }
     Ok(())
 }

@@ -1,11 +1,11 @@
 //! One module for each command.
 
 mod analyze;
+mod capture;
 mod diagnose;
 mod explain;
 mod lab;
 mod pcap;
-mod capture;
 
 use anyhow::Result;
 

@@ -87,7 +87,9 @@ pub fn wait<'a>(taps: impl IntoIterator<Item = &'a Tap>, timeout: Duration) -> i
         Err(error) => return Err(error.into()),
     }
     // A device that goes down leaves an error, which would end every later wait at once.
-    for (socket, _) in sockets.iter().zip(&polled).filter(|(_, it)| it.revents().contains(PollFlags::ERR)) {
+    for (socket, _) in
+        sockets.iter().zip(&polled).filter(|(_, it)| it.revents().contains(PollFlags::ERR))
+    {
         let _ = rustix::net::sockopt::socket_error(socket);
     }
     Ok(())

@@ -50,7 +50,9 @@ impl Ring {
         set_option(&socket, libc::SOL_PACKET, libc::PACKET_RX_RING, &request)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is touched.
-        let memory = unsafe { mmap(std::ptr::null_mut(), BLOCK * BLOCKS, access, MapFlags::SHARED, &socket, 0)? };
+        let memory = unsafe {
+            mmap(std::ptr::null_mut(), BLOCK * BLOCKS, access, MapFlags::SHARED, &socket, 0)?
+        };
         let ring = Self { socket, memory: memory.cast(), next: 0 };
         ring.set_snap_len(snap_len)?;
         bind(&ring.socket, device, libc::ETH_P_ALL as u16)?;
@@ -59,7 +61,12 @@ impl Ring {
 
     /// A filter's verdict is the number of bytes to keep, so 0 refuses every packet.
     pub fn set_snap_len(&self, bytes: u32) -> io::Result<()> {
-        let mut keep = libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: bytes };
+        let mut keep = libc::sock_filter {
+            code: (libc::BPF_RET | libc::BPF_K) as u16,
+            jt: 0,
+            jf: 0,
+            k: bytes,
+        };
         let program = libc::sock_fprog { len: 1, filter: &raw mut keep };
         set_option(&self.socket, libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &program)
     }
@@ -67,7 +74,8 @@ impl Ring {
     pub fn drain(&mut self, mut visit: impl FnMut(Captured) -> Result<()>) -> Result<()> {
         for _ in 0..BLOCKS {
             let start = self.memory.wrapping_add(self.next * BLOCK);
-            let status = start.wrapping_add(BLOCK_HEADER + offset_of!(tpacket_hdr_v1, block_status));
+            let status =
+                start.wrapping_add(BLOCK_HEADER + offset_of!(tpacket_hdr_v1, block_status));
             // SAFETY: an aligned word inside the mapping, which the kernel also accesses whole.
             let status = unsafe { AtomicU32::from_ptr(status.cast()) };
             if status.load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
@@ -89,7 +97,15 @@ impl Ring {
         let mut counts = libc::tpacket_stats_v3 { tp_packets: 0, tp_drops: 0, tp_freeze_q_cnt: 0 };
         let (fd, mut len) = (self.socket.as_raw_fd(), size_of_val(&counts) as libc::socklen_t);
         // SAFETY: the pointers are to live locals, and `len` is the size of `counts`.
-        check(unsafe { libc::getsockopt(fd, libc::SOL_PACKET, libc::PACKET_STATISTICS, (&raw mut counts).cast(), &mut len) })?;
+        check(unsafe {
+            libc::getsockopt(
+                fd,
+                libc::SOL_PACKET,
+                libc::PACKET_STATISTICS,
+                (&raw mut counts).cast(),
+                &mut len,
+            )
+        })?;
         Ok((counts.tp_packets.wrapping_sub(counts.tp_drops).into(), counts.tp_drops.into()))
     }
 }
@@ -116,8 +132,10 @@ fn packets(block: &[u8]) -> impl Iterator<Item = Captured<'_>> {
             time: i64::from(field(offset_of!(tpacket3_hdr, tp_sec))?) * 1_000_000_000
                 + i64::from(field(offset_of!(tpacket3_hdr, tp_nsec))?),
             wire_len: field(offset_of!(tpacket3_hdr, tp_len))?,
-            outgoing: *block.get(address + offset_of!(sockaddr_ll, sll_pkttype))? == libc::PACKET_OUTGOING,
-            data: block.get(frame..frame + field(offset_of!(tpacket3_hdr, tp_snaplen))? as usize)?,
+            outgoing: *block.get(address + offset_of!(sockaddr_ll, sll_pkttype))?
+                == libc::PACKET_OUTGOING,
+            data: block
+                .get(frame..frame + field(offset_of!(tpacket3_hdr, tp_snaplen))? as usize)?,
         })
     })
 }

@@ -95,7 +95,7 @@ impl Layer {
     /// Offload starts from the pseudo-header's sum, which some drivers take without the length.
     fn unfinished(&self, field: u64, pseudo: u64) -> bool {
         let field = fold(field);
-        [fold(pseudo), fold(pseudo - self.length_word())]
+        [fold(pseudo), fold(pseudo.saturating_sub(self.length_word()))]
             .iter()
             .any(|&seed| field == seed || field == !seed)
     }

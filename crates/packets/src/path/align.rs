@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::sighting::{Kind, Sighting};
 use super::{MILLISECOND, SECOND};
 use crate::analysis::{Error, Source};
-use crate::decode::{Decoder, mix};
+use crate::decode::{Decoder, Flow, mix};
 use crate::scan::Scan;
 
 /// Packets of each capture that are all remembered. Later ones are sampled ever more thinly.
@@ -54,9 +54,13 @@ pub fn clock_offsets(sources: &[&Source], decoder: &Decoder) -> Result<Vec<Optio
         for (point, slot) in scans.iter_mut().enumerate() {
             for index in read..read + 64 {
                 let Some(scan) = slot else { break };
-                match scan.next(Sighting::new)? {
+                match scan
+                    .next(|frame, packet| Some((Sighting::new(frame, packet)?, packet.flow)))?
+                {
                     // Hashing keeps the sample from locking on to a pattern of packets.
-                    Some(Some(seen)) => search.add(point, &seen, mix(0, index) & (stride - 1) == 0),
+                    Some(Some((seen, flow))) => {
+                        search.add(point, &seen, &flow, mix(0, index) & (stride - 1) == 0)
+                    }
                     Some(None) => {}
                     None => *slot = None,
                 }
@@ -68,12 +72,14 @@ pub fn clock_offsets(sources: &[&Source], decoder: &Decoder) -> Result<Vec<Optio
 }
 
 impl Search {
-    fn add(&mut self, point: usize, seen: &Sighting, remember: bool) {
+    fn add(&mut self, point: usize, seen: &Sighting, flow: &Flow, remember: bool) {
         let (lasting, identified) = match seen.kind {
             Kind::Icmp | Kind::Datagram => {
                 let shape = mix(seen.span.into(), seen.ack.into());
                 let parts = seen.content_parts.min(if seen.id == 0 { 2 } else { 3 });
-                let with_id = if seen.id == 0 { seen.content_to(4) } else { seen.id.into() };
+                let sender = mix(flow.from[1], flow.source_port.into());
+                let with_id =
+                    if seen.id == 0 { mix(sender, seen.content_to(parts)) } else { seen.id.into() };
                 (mix(shape, seen.content_to(parts)), mix(!shape, with_id))
             }
             kind => {

@@ -8,7 +8,7 @@ use super::orient::{Precedence, Sample};
 use super::sighting::{Kind, Sighting};
 use super::sketch::Sketcher;
 use super::tally::Tally;
-use super::{PATIENCE, nat};
+use super::{PATIENCE, SECOND, nat};
 use crate::decode::protocol;
 
 /// Segment sizes of common MTUs, with and without timestamps and tunnels.
@@ -87,7 +87,7 @@ impl Comparison {
         for crossing in [true, false] {
             for (slot, &root) in roots.iter().enumerate() {
                 let mut connection = self.connections.all[root as usize].clone();
-                if (connection.points() == everywhere) == crossing {
+                if (connection.points().count_ones() > 1) == crossing {
                     let stream = |it: usize| {
                         &sorted[bounds[slot * 4 + it] as usize..bounds[slot * 4 + it + 1] as usize]
                     };
@@ -106,9 +106,10 @@ impl Comparison {
         for (stream, members) in members.into_iter().enumerate() {
             let side = stream / 2;
             let way = &self.ways[self.way(connection, side)];
-            let unit = least_known(connection.mss.saturating_sub(40), connection.cut[side]);
+            let options = members.last().map_or(0, |&at| batch[at as usize].options_len.into());
+            let unit = least_known(connection.mss.saturating_sub(options), connection.cut[side]);
             let unit = if unit == 0 { 1200 } else { unit.into() };
-            let (ids_vary, faithful) = (connection.ids_vary[side], connection.faithful);
+            let (ids_vary, faithful) = (connection.ids_vary[side], connection.faithful[side]);
             self.trails[stream].follow(&Stream { batch, members, way, unit, ids_vary, faithful });
         }
     }
@@ -129,7 +130,7 @@ impl Comparison {
             }
         }
         self.follow(connection, batch, members);
-        if self.orient(connection, batch) {
+        if self.orient(connection, batch, moment) {
             self.follow(connection, batch, members);
         }
         if connection.points().count_ones() > 1 && connection.counted != connection.seen_at {
@@ -151,7 +152,7 @@ impl Comparison {
     }
 
     /// Returns whether the connection turned out to run the other way.
-    fn orient(&mut self, connection: &mut Connection, batch: &[Sighting]) -> bool {
+    fn orient(&mut self, connection: &mut Connection, batch: &[Sighting], moment: Moment) -> bool {
         let (points, seen_at) = (self.offsets.len(), connection.points());
         let settled = connection.basis >= Basis::RoundTrip;
         if settled && !self.precedence.wants_more() {
@@ -166,10 +167,10 @@ impl Comparison {
             let inwards = if ends.0 + 1 == points { 1 - sender } else { sender };
             Some((by_address.unwrap_or(inwards), Basis::None))
         } else {
-            let sample = Sample::take(&self.trails, batch, points, ends);
+            let until = moment.now.map_or(i64::MAX, |now| now - SECOND / 2);
+            let sample = Sample::take(&self.trails, batch, points, ends, until);
             let verdict = sample.forward_side(by_address, &self.offsets);
             if let Some((side, Basis::RoundTrip | Basis::Ttl)) = verdict
-                && seen_at == self.everywhere()
                 && self.precedence.wants_more()
             {
                 self.precedence.add(&sample, side);
@@ -206,9 +207,6 @@ impl Comparison {
             }
         }
         connection.counted = connection.seen_at;
-        for (point, watch) in self.tally.watches.iter_mut().enumerate() {
-            watch.shares |= connection.points() >> point & 1 == 1;
-        }
     }
 
     /// Where a flow that nobody answered should have been seen, though it never was.
@@ -270,7 +268,8 @@ impl Comparison {
                 total[way] += copies;
             }
         }
-        connection.faithful |= self.trails[2 * side].faithful | self.trails[2 * side + 1].faithful;
+        connection.faithful[side] |=
+            self.trails[2 * side].faithful | self.trails[2 * side + 1].faithful;
         connection.acked[side] = answers.last_ack();
     }
 }

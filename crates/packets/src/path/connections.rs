@@ -20,8 +20,10 @@ pub type Points = u16;
 pub enum Basis {
     #[default]
     None,
-    Guess,
     Clock,
+    /// The packet counts fit the order in which the captures were given.
+    Guess,
+    Counts,
     Addresses,
     RoundTrip,
     Ttl,
@@ -46,7 +48,7 @@ pub struct Connection {
     /// The segment size that each side's large frames were seen to be cut to, or 0.
     pub cut: [u16; 2],
     /// Points whose IP identifiers and stamps are known to be those of the point before.
-    pub faithful: Points,
+    pub faithful: [Points; 2],
     pub ids_vary: [bool; 2],
     /// The last acknowledgement of each side's data in an earlier batch.
     pub acked: [Option<u32>; 2],

@@ -56,6 +56,7 @@ pub struct Trail {
     pub cut: u16,
     seen: Vec<u32>,
     points: usize,
+    lenient: Points,
     arrivals: Vec<Vec<(u64, u32)>>,
     open: Vec<u32>,
 }
@@ -86,7 +87,7 @@ impl Trail {
 
     /// Returns a point that must be matched leniently, if it finds one.
     fn attempt(&mut self, stream: &Stream, lenient: Points) -> Option<usize> {
-        self.points = stream.way.len();
+        (self.points, self.lenient) = (stream.way.len(), lenient);
         self.pieces.clear();
         self.order.clear();
         self.seen.clear();
@@ -96,16 +97,20 @@ impl Trail {
         let first = &stream.batch[*stream.members.first()? as usize];
         let ranged = first.kind.is_ranged();
         self.sort_arrivals(stream, first, lenient != 0);
+        let mut follows_on = false;
         for &point in stream.way {
-            let arrivals = std::mem::take(&mut self.arrivals[point]);
+            let mut arrivals = std::mem::take(&mut self.arrivals[point]);
             let strict = lenient >> point & 1 == 0;
+            self.drop_copies(stream, point, &mut arrivals);
             let fit = if ranged {
-                self.match_ranges(stream, point, &arrivals, strict)
+                self.match_ranges(stream, point, &arrivals)
             } else {
                 self.match_marks(stream, point, &arrivals, lenient == 0)
             };
+            let trusted = follows_on && stream.faithful >> point & 1 == 1;
+            follows_on = !arrivals.is_empty();
             self.arrivals[point] = arrivals;
-            if strict && fit.refused > fit.matched && stream.faithful >> point & 1 == 0 {
+            if strict && fit.refused > fit.matched && !trusted {
                 return Some(point);
             }
             if lenient == 0 && fit.matched >= 8 && fit.refused == 0 {
@@ -163,6 +168,11 @@ impl Trail {
         }
     }
 
+    /// Whether identities may change on the way from one point to another.
+    fn is_lenient(&self, from: usize, to: usize) -> bool {
+        (from.min(to)..=from.max(to)).any(|point| point != from && self.lenient >> point & 1 == 1)
+    }
+
     #[inline]
     fn sight(&mut self, piece: usize, point: usize, at: u32) {
         self.seen[piece * self.points + point] = at;
@@ -187,13 +197,7 @@ impl Trail {
         self.pieces.len() - 1
     }
 
-    fn match_ranges(
-        &mut self,
-        stream: &Stream,
-        point: usize,
-        arrivals: &[(u64, u32)],
-        strict: bool,
-    ) -> Fit {
+    fn match_ranges(&mut self, stream: &Stream, point: usize, arrivals: &[(u64, u32)]) -> Fit {
         let mut fit = Fit::default();
         let mut opened = 0;
         self.open.clear();
@@ -219,7 +223,7 @@ impl Trail {
             }
             let mut position = start;
             while position < end {
-                position = self.place(stream, point, at, position..end, strict, &mut fit);
+                position = self.place(stream, point, at, position..end, &mut fit);
             }
         }
         fit
@@ -233,7 +237,6 @@ impl Trail {
         point: usize,
         at: u32,
         range: std::ops::Range<u64>,
-        strict: bool,
         fit: &mut Fit,
     ) -> u64 {
         let seen = &stream.batch[at as usize];
@@ -257,7 +260,7 @@ impl Trail {
                 if same && is_copy(stream, earlier, seen, travelled) {
                     copy_until = Some(piece.end().min(range.end));
                 }
-            } else if same || !strict {
+            } else if same || self.is_lenient(earlier.point.into(), point) {
                 let skipped = usize::from(earlier.point).abs_diff(point);
                 let cost = (!same, skipped, (seen.time - earlier.time).abs());
                 if best.is_none_or(|(least, _)| cost < least) {
@@ -267,7 +270,9 @@ impl Trail {
                 refused = true;
             }
         }
-        if let Some((_, mut piece)) = best {
+        if let Some((_, mut piece)) =
+            best.filter(|((differs, ..), _)| !differs || copy_until.is_none())
+        {
             if self.pieces[piece].start < range.start {
                 piece = self.split(piece, range.start);
             }
@@ -298,6 +303,16 @@ impl Trail {
         until
     }
 
+    fn drop_copies(&mut self, stream: &Stream, point: usize, arrivals: &mut Vec<(u64, u32)>) {
+        let all = arrivals.len();
+        arrivals.dedup_by(|second, first| {
+            let (a, b) = (&stream.batch[first.1 as usize], &stream.batch[second.1 as usize]);
+            let identity = |it: &Sighting| (it.seq, it.span, it.len, it.id, it.stamp, it.ack);
+            first.0 == second.0 && identity(a) == identity(b) && is_copy(stream, a, b, false)
+        });
+        self.copies[point] += (all - arrivals.len()) as u64;
+    }
+
     /// Packets that look the same are paired in order, skipping those that time speaks against.
     fn match_marks(
         &mut self,
@@ -320,11 +335,9 @@ impl Trail {
             }
             for (position, &(_, at)) in group.iter().enumerate() {
                 let seen = &stream.batch[at as usize];
-                if position > 0 {
+                if position > 0 && next == end && end > first {
                     let before = &stream.batch[group[position - 1].1 as usize];
-                    if before.id == seen.id
-                        && is_copy(stream, before, seen, next == end && end > first)
-                    {
+                    if before.id == seen.id && is_copy(stream, before, seen, true) {
                         self.copies[point] += 1;
                         continue;
                     }
@@ -360,8 +373,9 @@ impl Trail {
 #[inline]
 fn is_copy(stream: &Stream, first: &Sighting, second: &Sighting, travelled: bool) -> bool {
     let apart = (second.time - first.time).abs();
-    let identified = stream.ids_vary && second.id != 0;
+    let same_shape = (first.seq, first.span) == (second.seq, second.span);
+    let identified = stream.ids_vary && second.id != 0 && same_shape;
     first.frame != second.frame
         && (apart < COPY_WITHIN && (identified || first.vantage != second.vantage)
-            || travelled && apart < MILLISECOND)
+            || travelled && same_shape && apart < MILLISECOND / 4)
 }

@@ -5,6 +5,7 @@ use super::connections::{Connections, Points};
 use super::follow::Trail;
 use super::sighting::{Answer, CARRIED, FRAGMENTED, Kind, Sighting, TUNNELLED};
 use super::tally::{Case, Doubt, Merge, Tally};
+use super::{MILLISECOND, PATIENCE, SECOND};
 use crate::analysis::MOST_CAPTURES;
 use crate::decode::Checksum;
 use crate::summary::Fate;
@@ -57,6 +58,8 @@ struct Journey<'a> {
     first: usize,
     last: usize,
     latest: &'a Sighting,
+    /// The clocks are not exact, so this need not be the time of `latest`.
+    newest: i64,
     seq: u32,
     len: u32,
     packets: u64,
@@ -79,7 +82,11 @@ impl<'a> Judge<'a> {
         let mut troubled = Vec::new();
         for position in 0..trail.order.len() {
             let journey = self.journey(trail, position);
-            let whole = journey.first == 0 && journey.last + 1 == self.way.len();
+            if journey.first != journey.last {
+                for (&point, seen) in self.way.iter().zip(&journey.seen) {
+                    tally.watches[point].shares |= seen.is_some();
+                }
+            }
             if self.must_wait(&journey, tally) {
                 bench.fates[journey.index] = self.pass_on(trail, &journey, carry);
             } else if self.corrupted_at(&journey).is_some() {
@@ -87,7 +94,7 @@ impl<'a> Judge<'a> {
             } else {
                 self.count_passage(&journey, journey.last, tally, bench);
                 bench.fates[journey.index] = Fate::Delivered;
-                if !whole && journey.last + 1 < self.way.len() {
+                if journey.last + 1 < self.way.len() {
                     troubled.push(position);
                 }
             }
@@ -121,6 +128,7 @@ impl<'a> Judge<'a> {
             first: usize::MAX,
             last: 0,
             latest,
+            newest: latest.time,
             seq: if latest.kind.is_ranged() {
                 trail.base.wrapping_add(piece.start as u32)
             } else {
@@ -139,6 +147,7 @@ impl<'a> Judge<'a> {
                 let merged = before.map_or_else(unexplained, |before| seen.exceeds(before));
                 journey.merged_at = merged.then_some(step);
             }
+            journey.newest = journey.newest.max(seen.time);
             (journey.seen[step], before) = (Some(seen), Some(seen));
             (journey.first, journey.last) = (journey.first.min(step), step);
         }
@@ -160,7 +169,7 @@ impl<'a> Judge<'a> {
                 && self.awaited_at >> point & 1 == 1
                 && !tally.watches[point].was_off(time)
         };
-        time > self.moment.fresh_after
+        journey.newest > self.moment.fresh_after
             || time > self.moment.wait_after
                 && (self.way.iter().zip(&journey.seen).any(awaited)
                     || self.corrupted_at(journey).is_some())
@@ -328,15 +337,20 @@ impl<'a> Judge<'a> {
             ahead().for_each(|step| self.unrecorded(journey, self.way[step], tally));
             return Fate::Delivered;
         }
-        let passed = tally.passed(from, self.way[next]);
-        let (quickest, slowest) = passed.lately.unwrap_or((0, 0));
-        let (first, last) =
-            passed.between.filter(|_| next == journey.last + 1).unwrap_or((i64::MAX, i64::MIN));
+        let crossed =
+            tally.passed(from, self.way[next]).between.filter(|_| next == journey.last + 1);
+        let (first, last) = crossed.unwrap_or((i64::MAX, i64::MIN));
         let doubt_at = |step: usize| {
             let (watch, near) = (&tally.watches[self.way[step]], step == next);
-            if seen.time.saturating_add(quickest) < watch.start && !(near && seen.time >= first) {
+            let (quickest, slowest) = self.transit(journey.last, step, tally);
+            // A queue may be longer than it has been seen to be.
+            let slack = slowest - quickest + if near { MILLISECOND } else { 50 * MILLISECOND };
+            let early =
+                seen.time.saturating_add(quickest - if near { 0 } else { slack }) < watch.start;
+            if early && !(near && seen.time >= first) {
                 Doubt::Head
-            } else if seen.time.saturating_add(slowest) > watch.end && !(near && seen.time <= last)
+            } else if seen.time.saturating_add(slowest + slack) > watch.end
+                && !(near && seen.time <= last)
             {
                 Doubt::Tail
             } else {
@@ -347,7 +361,10 @@ impl<'a> Judge<'a> {
         let beyond =
             ahead().skip(1).find(|&step| doubt_at(step) == Doubt::None).map(|step| self.way[step]);
         // Memory ran short before it could have arrived.
-        let hurried = self.moment.now.is_some_and(|now| now - seen.time < slowest);
+        let hurried = self
+            .moment
+            .now
+            .is_some_and(|now| now - seen.time < self.transit(journey.last, next, tally).1);
         if hurried || doubt != Doubt::None && seen.kind == Kind::Ack {
             *tally.unjudged.entry((from, self.way[next])).or_default() += journey.packets;
             return Fate::Unknown;
@@ -360,6 +377,14 @@ impl<'a> Judge<'a> {
         self.fail(trail, journey, (journey.last, next), (doubt, beyond), answer, tally);
         let unsure = matches!(doubt, Doubt::Head | Doubt::Tail) && answer != Answer::Resent;
         if unsure || seen.kind == Kind::Ack { Fate::Unknown } else { Fate::Lost }
+    }
+
+    /// The least and the most time that packets lately took from one step of the way to another.
+    fn transit(&self, from: usize, to: usize, tally: &Tally) -> (i64, i64) {
+        let hops =
+            self.way[from..=to].windows(2).filter_map(|hop| tally.passed(hop[0], hop[1]).lately);
+        let bounded = |delay: i64| delay.clamp(-PATIENCE, PATIENCE);
+        hops.fold((0, 0), |sum, (least, most)| (sum.0 + bounded(least), sum.1 + bounded(most)))
     }
 
     /// Counts a failure between two steps of the way.
@@ -400,6 +425,8 @@ impl<'a> Judge<'a> {
         group.first_time = Some(group.first_time.map_or(seen.time, |first| first.min(seen.time)));
         group.assumed |= self.direction_assumed || self.seen_at >> case.to & 1 == 0;
         group.resent |= answer == Answer::Resent;
+        let waited = tally.watches[case.from].end.saturating_sub(seen.time) > SECOND;
+        group.ignored |= doubt == Doubt::Tail && self.answered && waited;
         if let Some(step) = merged_at.filter(|&step| {
             group.merge.as_ref().is_none_or(|it| it.parts.is_none() && step > journey.first)
         }) {

@@ -21,23 +21,31 @@ pub struct Sample<'a> {
 }
 
 impl<'a> Sample<'a> {
-    /// `trails` holds two for each side.
+    /// `trails` holds two for each side. Packets after `until` may still be on their way.
     pub fn take(
         trails: &[Trail; 4],
         batch: &'a [Sighting],
         points: usize,
         ends: (usize, usize),
+        until: i64,
     ) -> Self {
         let (mut surplus, mut present) = ([0; 2], [false; 2]);
         let mut crossed: [Vec<(i64, usize, usize)>; 2] = Default::default();
+        let mut most = [2; 2];
         for (stream, trail) in trails.iter().enumerate() {
             for (index, piece) in trail.pieces.iter().enumerate() {
                 let latest = &batch[piece.latest as usize];
                 let sightings = || (0..points).filter_map(|point| trail.at(index, point));
-                if sightings().count() > 1 && sightings().all(|at| batch[at].seq == latest.seq) {
-                    crossed[stream / 2].push((latest.time, stream, index));
+                let (side, count) = (stream / 2, sightings().count());
+                if count >= most[side] && sightings().all(|at| batch[at].seq == latest.seq) {
+                    // Those that were seen at most points say most.
+                    if count > std::mem::replace(&mut most[side], count) {
+                        crossed[side].clear();
+                    }
+                    crossed[side].push((latest.time, stream, index));
                 }
-                let seen_at = |point| i64::from(trail.at(index, point).is_some());
+                let seen_at =
+                    |point| i64::from(latest.time <= until && trail.at(index, point).is_some());
                 surplus[stream / 2] += seen_at(ends.0) - seen_at(ends.1);
                 present[stream / 2] = true;
             }
@@ -107,13 +115,17 @@ impl<'a> Sample<'a> {
             .or_else(|| side(round_trips(), Basis::RoundTrip))
             .or(by_address.map(|side| (side, Basis::Addresses)))
             .or_else(|| side(self.vote(outer_ttl), Basis::Addresses))
-            .or_else(|| side(surplus, Basis::Clock).filter(|_| self.present == [true; 2]))
+            .or_else(|| side(surplus, Basis::Counts).filter(|_| self.present == [true; 2]))
             .or_else(|| {
                 // Clocks may be a little off, so they only overrule the order given when the
                 // packet counts do not speak for that order.
                 let as_given = if self.present[0] { 1 } else { -1 };
-                let by_clock = side(self.vote(clock), Basis::Clock);
-                if surplus == as_given { side(surplus, Basis::Guess) } else { by_clock }
+                let by_clock = self.vote(clock).signum();
+                match surplus {
+                    _ if surplus == by_clock => side(surplus, Basis::Counts),
+                    _ if surplus == as_given => side(surplus, Basis::Guess),
+                    _ => side(by_clock, Basis::Clock),
+                }
             })
     }
 }
@@ -131,11 +143,15 @@ impl Precedence {
     }
 
     pub fn wants_more(&self) -> bool {
-        self.points > 2 && self.samples < 40 * SAMPLES
+        self.points > 2 && self.samples < 200 * SAMPLES
     }
 
     pub fn add(&mut self, sample: &Sample, forward_side: usize) {
+        self.samples += 1;
         let (forward, back) = (&sample.sides[forward_side], &sample.sides[1 - forward_side]);
+        if forward.iter().chain(back).flatten().any(Option::is_none) {
+            return;
+        }
         self.samples += forward.len().max(back.len()).max(1);
         let points = self.points;
         for (a, b) in (0..points).flat_map(|a| (0..points).map(move |b| (a, b))) {

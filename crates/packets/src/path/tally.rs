@@ -87,6 +87,8 @@ pub struct Group {
     /// Some belong to flows whose direction, or whose way past the hop, is assumed.
     pub assumed: bool,
     pub resent: bool,
+    /// The capture went on long enough to show an answer, and there was none.
+    pub ignored: bool,
 }
 
 impl Group {
@@ -121,6 +123,7 @@ impl Group {
         self.merge = self.merge.take().or_else(|| other.merge.clone());
         self.assumed |= other.assumed;
         self.resent |= other.resent;
+        self.ignored |= other.ignored;
     }
 }
 
@@ -247,7 +250,11 @@ impl Tally {
             Doubt::Head if watch.late => false,
             Doubt::Tail if watch.early => false,
             // Nothing got through unrecorded, and the sender had to try again.
-            _ if case.ranged => group.resent,
+            _ if case.ranged => {
+                group.resent
+                    || group.ignored
+                    || case.merged && certain > 1 && passed.once_merged == 0
+            }
             _ => {
                 let rate = certain as f64 / (certain + passed.packets.total()).max(1) as f64;
                 let too_large = group.sizes.keys().all(|&size| size > passed.largest.max(576));
