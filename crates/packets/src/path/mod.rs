@@ -121,7 +121,8 @@ fn moment(
         wait_after = i64::MAX;
     }
     // The newest wait in any case, for the copies of them that may follow.
-    let newest = batch[batch.len() - (batch.len() - carried).div_ceil(32)].time;
+    let read = batch.len() - carried;
+    let newest = batch[batch.len() - (read / 32).max(64).min(read.div_ceil(2))].time;
     let fresh_after = if carried > room { i64::MAX } else { newest.max(now - 2 * MILLISECOND) };
     Moment { batch: number, now: Some(now), wait_after, fresh_after }
 }
