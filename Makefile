@@ -36,7 +36,7 @@ lint:
 # BENCHES=benches/NAME.sh runs one.
 bench: build
 	@scripts/setup.sh test bench
-	cargo build --workspace --release --locked --example snapshot_cost
+	cargo build --workspace --release --locked --examples
 	@status=0; for bench in $(BENCHES); do \
 		echo "== $$bench"; DROPSLEUTH_BINARY=$(abspath $(BINARY)) scripts/as-root.sh $$bench || status=1; \
 	done; exit $$status

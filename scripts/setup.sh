@@ -39,6 +39,9 @@ needs[bench]='
 bpftrace     bpftrace        bpftrace
 jq           jq              jq
 /usr/bin/time time           time
+tcptrace     tcptrace        tcptrace
+tshark       tshark          wireshark-cli
+iperf3       iperf3          iperf3
 '
 
 fail() {
