@@ -3,11 +3,13 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-usage="usage: $0 6.1|6.12 [--timeout SECONDS] [--share DIR] -- COMMAND...
+usage="usage: $0 6.1|6.12 [--timeout SECONDS] [--share DIR] [--pin] -- COMMAND...
+       $0 6.1|6.12 --where
 
 The guest sees this host's files and starts in this directory. What it writes is thrown away,
 except in the --share directory. The exit status is the command's; 124 after the timeout
-(600 s); 125 if the guest could not run it."
+(600 s); 125 if the guest could not run it. --pin gives each of its CPUs a host CPU of its own,
+which races need. --where only prints the directory that the kernel is cached in."
 
 scripts=$(dirname "$(realpath "$0")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/dropsleuth
@@ -79,11 +81,29 @@ export_directory() {
     qemu+=(-virtfs "local,mount_tag=$1,path=${2//,/,,},security_model=none,multidevs=remap${3-}")
 }
 
-series=${1-} timeout=600 share=
+pin_cpus() {
+    local allowed threads=() index tries
+    mapfile -t allowed < <(taskset -pc $$ | sed 's/.*: //' | tr , '\n' | awk -F- '{ for (n = $1; n <= $NF; n++) print n }')
+    ((${#allowed[@]} > 1)) || fail "--pin needs two CPUs"
+    for ((tries = 0; tries < 300 && ${#threads[@]} < 2; tries++)); do
+        sleep 0.1
+        mapfile -t threads < <(grep -ls '^CPU ' "/proc/$(cat "$job/pid" 2>/dev/null)"/task/*/comm | cut -d/ -f5)
+    done
+    for index in "${!threads[@]}"; do
+        taskset -pc "${allowed[index - 2]}" "${threads[index]}" >/dev/null
+    done
+}
+
+series=${1-} timeout=600 share='' pin=''
 [[ $series =~ ^[0-9]+\.[0-9]+$ ]] || fail "$usage"
 shift
+if [[ $* == --where ]]; then
+    fetch_kernel "$series"
+    exec echo "$kernel"
+fi
 while (($# > 1)) && [[ $1 != -- ]]; do
     case $1 in
+    --pin) pin=1 && shift && continue ;;
     --timeout) timeout=$2 ;;
     --share) share=$(realpath -e "$2") || fail "--share needs a directory" ;;
     *) fail "$usage" ;;
@@ -106,12 +126,14 @@ touch "$job"/{stdout,stderr,console}
 qemu=(qemu-system-x86_64 -accel "tcg,thread=multi" -smp 2 -m 1536 -nic none -nodefaults -no-reboot
     -display none -serial "file:$job/console" -kernel "$kernel/vmlinuz" -initrd "$job/initramfs.cpio"
     -append "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests")
+[[ -z $pin ]] || qemu+=(-name "guest,debug-threads=on" -pidfile "$job/pid")
 export_directory root / ,readonly=on
 export_directory job "$job"
 [[ -z $share ]] || export_directory share "$share"
 
 timeout --kill-after 5 "$timeout" "${qemu[@]}" </dev/null &
 guest=$!
+[[ -z $pin ]] || pin_cpus
 tail -c +1 -f -s 0.1 --pid "$guest" "$job/stdout" &
 tail -c +1 -f -s 0.1 --pid "$guest" "$job/stderr" >&2 &
 ended=0

@@ -8,6 +8,7 @@ mod host_wide;
 mod ip;
 mod link;
 mod tap;
+mod tap_race;
 mod tcp;
 mod udp;
 
@@ -66,6 +67,7 @@ pub static FAULTS: &[Fault] = &[
     fault("tap-queue-full", "a stalled guest behind a bridged tap", tap::bridged_tap),
     fault("tap-queue-full-tun", "a stalled VPN behind a routed tun", tap::routed_tun),
     fault("tap-queue-full-macvtap", "a stalled guest behind a macvtap", tap::macvtap),
+    host_wide("tap-phantom-full", "two CPUs feed a macvtap with the race of Linux 4.15", tap_race::racy),
     fault("bridge-drop", "frames arrive on a port that is not forwarding", link::bridge_port_not_forwarding),
     fault("bridge-drop-isolated", "frames between two isolated bridge ports", link::bridge_ports_isolated),
     fault("tunnel-checksum-offload", "VXLAN frames with a bad outer checksum", checksum::vxlan),
@@ -107,6 +109,7 @@ pub static FAULTS: &[Fault] = &[
     fault("conntrack-eviction", "harmless: a full table evicts unanswered flows", conntrack::eviction),
     fault("several", "twelve faults at once in the same namespaces", |site| together(site, SEVERAL)),
     fault("healthy", "no loss: heavy TCP and UDP over a bridge and a router", healthy::build),
+    fault("healthy-macvtap", "no loss: two CPUs feed a macvtap that is read in time", tap_race::stock),
 ];
 
 const SEVERAL: &[Build] = &[

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, Result, bail};
 use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::TunMode;
 
@@ -42,13 +42,19 @@ pub fn routed_tun(site: &mut Site) -> Flows {
 }
 
 pub fn macvtap(site: &mut Site) -> Flows {
+    let (client, guest, file) = open_macvtap(site, RING)?;
+    overflow(&client, &guest, file)
+}
+
+/// The client's port, a macvtap that it reaches, and one queue of that.
+pub(super) fn open_macvtap(site: &mut Site, slots: u32) -> Result<(Port, Port, File)> {
     let subnet = site.subnet();
     let client = site.port("client", "out", subnet, 1)?;
     let link = Link::bare(client, site.port("server", "in", subnet, 254)?)?;
     let guest = site.port("server", "macvtap", subnet, 2)?;
     let index = unique_ifindex();
     guest.netns.ip(&format!(
-        "link add link {} name {} index {index} address {} txqueuelen {RING} up type macvtap",
+        "link add link {} name {} index {index} address {} txqueuelen {slots} up type macvtap",
         link.far.device,
         guest.device,
         guest.mac_text(),
@@ -61,7 +67,7 @@ pub fn macvtap(site: &mut Site) -> Flows {
         opened => opened.with_context(|| format!("cannot open {node}"))?,
     };
     link.near.configure(&[&guest])?;
-    overflow(&link.near, &guest, file)
+    Ok((link.near, guest, file))
 }
 
 /// A macvtap's node is `/dev/tapINDEX` whatever its namespace, so no two may share an index.
