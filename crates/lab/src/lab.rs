@@ -81,6 +81,7 @@ impl Trial {
         let received = (flow.receive)().with_context(|| format!("cannot count {fault}"))?;
         ensure!(received <= sent, "{fault}: {received} packets arrived, but {sent} were sent");
         let lost = sent - received;
+        flow.expected.take_if(|expected| expected.needs_bug && lost == 0);
         match &flow.expected {
             None => ensure!(lost == 0, "{fault} should lose nothing, but lost {lost} packets"),
             Some(expected) if lost == 0 && !expected.harmless => {

@@ -36,6 +36,9 @@ pub struct Expected {
     /// A true but less precise cause, which is all that counters may be able to tell.
     #[serde(skip)]
     pub(crate) vaguer_cause: Option<Cause>,
+    /// It takes a kernel bug. Where nothing is lost, the traffic counts as healthy.
+    #[serde(skip)]
+    pub(crate) needs_bug: bool,
 }
 
 impl Expected {
@@ -49,6 +52,7 @@ impl Expected {
             device_is_optional: false,
             other_end: None,
             vaguer_cause: None,
+            needs_bug: false,
         }
     }
 
@@ -78,6 +82,10 @@ impl Expected {
 
     pub(crate) fn harmless(self) -> Self {
         Self { harmless: true, ..self }
+    }
+
+    pub(crate) fn unless_fixed(self) -> Self {
+        Self { needs_bug: true, ..self }
     }
 
     pub(crate) fn needs_tracing(self) -> Self {

@@ -9,6 +9,8 @@ pub enum Counter {
     Protocol(&'static str),
     /// Of a namespace.
     Conntrack(&'static str),
+    /// Of a namespace's Open vSwitch datapaths.
+    Ovs(&'static str),
     /// Of a device.
     Link(&'static str),
     /// A device's queueing drops.
@@ -21,7 +23,7 @@ pub enum Counter {
 
 impl Counter {
     pub fn is_per_device(self) -> bool {
-        !matches!(self, Counter::Protocol(_) | Counter::Conntrack(_))
+        !matches!(self, Counter::Protocol(_) | Counter::Conntrack(_) | Counter::Ovs(_))
     }
 
     pub fn change<'a>(self, view: &View<'a>, spot: Spot) -> Option<Change<'a>> {
@@ -29,6 +31,7 @@ impl Counter {
         match self {
             Counter::Protocol(name) => view.namespace(spot).protocols.get(name),
             Counter::Conntrack(name) => view.namespace(spot).conntrack.get(name),
+            Counter::Ovs(name) => view.namespace(spot).ovs.get(name),
             Counter::Link(name) => view.device(spot)?.stats.get(name),
             Counter::Xdp => Change::sum(
                 drivers::moved(view.device(spot)?, Meaning::XdpDrop)
@@ -51,6 +54,7 @@ impl Counter {
         match self {
             Counter::Protocol(name) => name.to_owned(),
             Counter::Conntrack(name) => format!("conntrack {name}"),
+            Counter::Ovs(name) => format!("Open vSwitch {name}"),
             Counter::Link(name) => format!("{device} {name}").trim_start().to_owned(),
             Counter::Xdp => format!("{device} XDP drops").trim_start().to_owned(),
             Counter::Qdisc => format!("{device} qdisc dropped").trim_start().to_owned(),

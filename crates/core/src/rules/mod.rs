@@ -9,6 +9,7 @@ pub(crate) mod scene;
 mod sockets;
 #[cfg(test)]
 mod tests;
+mod tunnels;
 
 mod bad_checksum;
 mod bpf_program_drop;
@@ -29,6 +30,8 @@ mod neighbour_unresolved;
 mod nic_ring_overflow;
 mod no_route;
 mod other_kernel_drop;
+mod ovs_flow_drop;
+mod ovs_upcall_lost;
 mod path_loss;
 mod physical_link_errors;
 mod qdisc_drop;
@@ -39,6 +42,7 @@ mod tcp_memory_pressure;
 mod tcp_rcvbuf_overflow;
 mod ttl_exceeded;
 mod tunnel_checksum_offload;
+mod tunnel_gro_merge;
 mod udp_no_listener;
 mod udp_rcvbuf_overflow;
 mod unexplained_drop;
@@ -87,6 +91,9 @@ const RULES: &[Rule] = &[
     bpf_program_drop::RULE,
     mtu_exceeded::RULE,
     bridge_drop::RULE,
+    ovs_upcall_lost::RULE,
+    ovs_flow_drop::RULE,
+    tunnel_gro_merge::RULE,
     tunnel_checksum_offload::RULE,
     bad_checksum::RULE,
     rp_filter::RULE,

@@ -49,6 +49,11 @@ impl Scene {
         self
     }
 
+    pub fn kernel(mut self, release: &str) -> Self {
+        self.recording.host.kernel = Some(release.into());
+        self
+    }
+
     /// Changes the last snapshot in any way.
     pub fn edit(mut self, edit: impl FnOnce(&mut Snapshot)) -> Self {
         edit(&mut self.end);
@@ -67,6 +72,10 @@ impl Scene {
         self.namespace(|namespace| {
             namespace.conntrack.get_or_insert_default().stats.set(name, rise)
         })
+    }
+
+    pub fn ovs(self, name: &'static str, rise: u64) -> Self {
+        self.namespace(|namespace| namespace.ovs.set(name, rise))
     }
 
     pub fn entries(self, entries: u64, limit: u64) -> Self {
@@ -226,6 +235,7 @@ fn at_zero(end: &Snapshot) -> Snapshot {
     for namespace in &mut start.namespaces {
         namespace.sockets.clear();
         zero(&mut namespace.protocols);
+        zero(&mut namespace.ovs);
         namespace.conntrack.iter_mut().for_each(|conntrack| zero(&mut conntrack.stats));
         for device in &mut namespace.devices {
             [&mut device.stats, &mut device.driver_stats, &mut device.queue_stats]

@@ -1,9 +1,8 @@
 //! Tunnel packets arrived with a wrong outer UDP checksum.
 
-use super::bad_checksum::UDP;
 use super::prelude::*;
+use super::tunnels;
 use crate::model::LogLine;
-use std::collections::BTreeSet;
 
 pub const RULE: Rule = Rule {
     cause: Cause::TunnelChecksumOffload,
@@ -23,14 +22,11 @@ hardware.
 It shows as UDP_CSUM on a tunnel port in the trace, in `UdpInCsumErrors`, and as \"UDP: bad \
 checksum\" in the kernel log.
 
-Turn checksum offload off on the sender's tunnel device.";
-
-const USUAL_PORTS: [u16; 3] = [4789, 6081, 8472];
+Turn checksum offload off on the sender's tunnel device. If only bulk transfers suffer, see \
+`tunnel-gro-merge`: a node on the way leaves the same traces here.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    let mut ports: BTreeSet<u16> =
-        view.devices().filter_map(|(_, device)| device.facts.tunnel_port).collect();
-    ports.extend(USUAL_PORTS);
+    let ports = tunnels::ports(view);
     let all_logged = view.logged("UDP: bad checksum");
     let logged: Vec<_> = all_logged
         .iter()
@@ -39,22 +35,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         .collect();
     let only_tunnels_logged =
         !logged.is_empty() && logged.len() == all_logged.len() && !view.recording.scoped;
-    let is_tunnel = |port: Option<u16>| port.is_some_and(|port| ports.contains(&port));
+    let all_counted = only_tunnels_logged && !view.is_traced();
 
     for spot in view.namespace_spots() {
-        let sockets = view
-            .namespace(spot)
-            .sockets
-            .iter()
-            .filter(|socket| is_tunnel(socket.facts.local.map(|local| local.port())));
-        let at_sockets = sockets
-            .filter_map(|socket| socket.drops)
-            .map(|drops| drops.value())
-            .fold(0, u64::saturating_add);
-        let most = if only_tunnels_logged && !view.is_traced() { u64::MAX } else { at_sockets };
-        let on_tunnel_port = |drops: &TracedDrops| is_tunnel(drops.site.port);
-        let Some(loss) = ledger.claim_where(spot, &UDP, most, on_tunnel_port) else { continue };
-        let loss = loss.on_its_device();
+        let Some(loss) = tunnels::claim_bad_checksums(view, ledger, spot, &ports, all_counted)
+        else {
+            continue;
+        };
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_after(loss.spot, "tunnel UDP checksum");
         describe(view, finding, &count(loss.packets, "tunnel packet"), &logged);
@@ -88,6 +75,10 @@ fn describe(view: &View, finding: &mut Finding, packets: &str, logged: &[&LogLin
     finding.remedy(
         "On the sending host, turn checksum offload off on the tunnel device. It costs a little CPU.",
         format!("ethtool -K {tunnel} tx-checksum-ip-generic off"),
+    );
+    finding.next_step(
+        "If ping works and only bulk transfers suffer, a node on the way may be merging them instead (tunnel-gro-merge). Run this on each node that forwards the tunnel.",
+        "dropsleuth diagnose".to_owned(),
     );
 }
 

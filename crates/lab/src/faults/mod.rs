@@ -10,6 +10,7 @@ mod link;
 mod tap;
 mod tap_race;
 mod tcp;
+mod tunnel;
 mod udp;
 
 use anyhow::{Context, Result};
@@ -70,6 +71,7 @@ pub static FAULTS: &[Fault] = &[
     host_wide("tap-phantom-full", "two CPUs feed a macvtap with the race of Linux 4.15", tap_race::racy),
     fault("bridge-drop", "frames arrive on a port that is not forwarding", link::bridge_port_not_forwarding),
     fault("bridge-drop-isolated", "frames between two isolated bridge ports", link::bridge_ports_isolated),
+    host_wide("tunnel-gro-merge", "a router merges Geneve packets; harmless on a fixed kernel", tunnel::gro_merge),
     fault("tunnel-checksum-offload", "VXLAN frames with a bad outer checksum", checksum::vxlan),
     fault("mtu-exceeded", "too big to forward, and DF is set", |site| ip::too_big(site, V4)),
     fault("mtu-exceeded-ipv6", "too big to forward, over IPv6", |site| ip::too_big(site, V6)),

@@ -1,0 +1,81 @@
+//! A flow of Open vSwitch's datapath dropped the packet.
+
+use super::prelude::*;
+
+pub const RULE: Rule = Rule {
+    cause: Cause::OvsFlowDrop,
+    needs: &[],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+};
+
+const DOC: &str = "\
+The packet matched a flow that sends it nowhere: an OpenFlow `drop`, an OVN ACL or security \
+group, port security, a meter, or a table with no matching rule. That is often intended; \
+`--ignore ovs-flow-drop` turns it harmless.
+
+From Linux 6.6 the trace shows it as OVS_DROP_LAST_ACTION, OVS_DROP_EXPLICIT or OVS_DROP_METER. \
+Older kernels free the packet as if it had been delivered, so there, and without tracing, the \
+count comes from the datapath's flows that have no action. Those expire after about ten idle \
+seconds, and the first packet of each is dropped in ovs-vswitchd and not counted.
+
+Follow one of the packets through the OpenFlow tables to find the rule.";
+
+const SIGNATURE: Signature = Signature {
+    sites: &[
+        Site::reason("*DROP_LAST_ACTION"),
+        Site::reason("*DROP_EXPLICIT"),
+        Site::reason("*DROP_METER"),
+    ],
+    shared_sites: &[Site::function("do_execute_actions"), Site::function("ovs_execute_actions")],
+    counters: &[Counter::Ovs("flow_drops")],
+    hints: &[],
+};
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    for spot in view.namespace_spots() {
+        // A switch floods broadcasts to tables that have no use for them all day long.
+        let flooded = ledger.take(spot, |drops| {
+            drops.site.audience == crate::model::Audience::Group
+                && Site::any_matches(SIGNATURE.sites, drops.site)
+        });
+        for drops in flooded {
+            ledger.set_aside("broadcasts that Open vSwitch had no port for", drops.packets);
+        }
+    }
+    for loss in ledger.claim_everywhere(&SIGNATURE) {
+        let is_metered = loss
+            .has_site(|site| site.reason.as_deref().is_some_and(|name| name.ends_with("METER")));
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.path = view.lost_after(loss.spot, "Open vSwitch flow");
+        finding.summary = format!(
+            "{} of Open vSwitch dropped {}{}, possibly as intended.",
+            if is_metered { "A meter or flow" } else { "A flow" },
+            count(loss.packets, "packet"),
+            view.on_device(loss.spot)
+        );
+        finding.remedy(
+            "If they are wanted, find their flow, then give it to `ovs-appctl ofproto/trace` to see the rule behind it.",
+            view.command(loss.spot, "ovs-dpctl dump-flows --names | grep -E 'actions:(drop|.*meter)'"),
+        );
+        finding.note("If this is intended, --ignore ovs-flow-drop counts it as harmless.");
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    let traced = || Scene::traced().drops("OVS_DROP_LAST_ACTION", "do_execute_actions", 30);
+    Cases {
+        fire: vec![
+            (traced(), Some(30)),
+            (traced().ovs("flow_drops", 30), Some(30)),
+            (Scene::counters().ovs("flow_drops", 30), Some(30)),
+        ],
+        near_miss: vec![
+            traced().multicast(),
+            Scene::counters().ovs("hit", 500).ovs("flow_drops", 0),
+        ],
+    }
+}
