@@ -143,6 +143,20 @@ fn duplicates_and_reordering_are_counted_and_are_no_loss() {
 }
 
 #[test]
+fn datagrams_that_offload_cut_up_are_not_called_lost() {
+    let datagrams = |count, len| {
+        (1..=count).map(|id| Datagram { id, len, ..DATAGRAM }.packet()).collect::<Vec<_>>()
+    };
+    let small = datagrams(3, 40);
+    let around = |middle: Vec<Vec<u8>>| pcap(&[&small[..2], &middle, &small[2..]].concat());
+    let lost = |arrived| {
+        let sources = support::sources([around(datagrams(5, 4800)), around(arrived)]);
+        analyse(&sources, &Options::default()).unwrap().hops[0].forward.lost
+    };
+    assert_eq!((lost(datagrams(20, 1200)), lost(Vec::new())), (0, 5));
+}
+
+#[test]
 fn filters_look_inside_tunnels() {
     let flow = Decoder::default()
         .decode(LinkType::ETHERNET, &DATAGRAM.frame(&[Wrap::Geneve]), 0)

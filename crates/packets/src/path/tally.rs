@@ -53,6 +53,8 @@ pub struct Passed {
     pub split_frames: u64,
     pub reordered: u64,
     pub flows: u64,
+    /// Datagrams that left the hop without having been seen to enter it, and their bytes.
+    pub appeared: (u64, u64),
     pub delays: Delays,
     /// The least and greatest delay in this batch and the latest that had any, on one clock.
     pub lately: Option<(i64, i64)>,
@@ -94,6 +96,15 @@ pub struct Group {
 impl Group {
     pub fn total(&self) -> u64 {
         self.lost.total() + self.corrupted.total()
+    }
+
+    /// Whether as many bytes turned up in datagrams of quite another size, as with UDP GSO or GRO.
+    fn was_reshaped(&self, (appeared, appeared_bytes): (u64, u64)) -> bool {
+        let bytes: u64 = self.sizes.iter().map(|(&size, packets)| u64::from(size) * packets).sum();
+        let (ours, theirs) = (bytes / self.total().max(1), appeared_bytes / appeared.max(1));
+        appeared_bytes * 2 > bytes
+            && ours.max(theirs) * 2 > ours.min(theirs) * 3
+            && ours.max(theirs) > 1600
     }
 
     pub fn count_flow(&mut self, flow: Flow, packets: u64) {
@@ -245,7 +256,10 @@ impl Tally {
                 // The next acknowledgement makes up for a lost one, so a stray few harm nobody.
                 let stray_acks =
                     vanished == group.lost.of(Kind::Ack) && vanished < 3 && certain == 0;
-                !(explained || stray_acks || vanished <= drops)
+                !(explained
+                    || stray_acks
+                    || vanished <= drops
+                    || group.was_reshaped(passed.appeared))
             }
             Doubt::Head if watch.late => false,
             Doubt::Tail if watch.early => false,

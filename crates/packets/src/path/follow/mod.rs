@@ -2,6 +2,9 @@
 //!
 //! The unit is a *piece*: bytes of one transmission that no frame boundary divides at any point.
 
+mod marks;
+mod ranges;
+
 use super::connections::Points;
 use super::sighting::{Kind, STAMPED, Sighting};
 use super::{MILLISECOND, SECOND};
@@ -168,11 +171,6 @@ impl Trail {
         }
     }
 
-    /// Whether identities may change on the way from one point to another.
-    fn is_lenient(&self, from: usize, to: usize) -> bool {
-        (from.min(to)..=from.max(to)).any(|point| point != from && self.lenient >> point & 1 == 1)
-    }
-
     #[inline]
     fn sight(&mut self, piece: usize, point: usize, at: u32) {
         self.seen[piece * self.points + point] = at;
@@ -187,122 +185,6 @@ impl Trail {
         self.pieces.len() as u32 - 1
     }
 
-    /// Ends a piece at `position` and returns the new one that holds the rest.
-    fn split(&mut self, piece: usize, position: u64) -> usize {
-        let whole = self.pieces[piece];
-        self.pieces[piece].len = (position - whole.start) as u32;
-        self.pieces.push(Piece { start: position, len: (whole.end() - position) as u32, ..whole });
-        self.seen.extend_from_within(piece * self.points..(piece + 1) * self.points);
-        self.open.push(self.pieces.len() as u32 - 1);
-        self.pieces.len() - 1
-    }
-
-    fn match_ranges(&mut self, stream: &Stream, point: usize, arrivals: &[(u64, u32)]) -> Fit {
-        let mut fit = Fit::default();
-        let mut opened = 0;
-        self.open.clear();
-        for &(start, at) in arrivals {
-            let seen = &stream.batch[at as usize];
-            let end = start + u64::from(seen.len);
-            let pieces = &self.pieces;
-            self.open.retain(|&piece| pieces[piece as usize].end() > start);
-            while let Some(&piece) = self.order.get(opened) {
-                let Piece { start: from, len, .. } = pieces[piece as usize];
-                if from >= end {
-                    break;
-                }
-                if from + u64::from(len) > start {
-                    self.open.push(piece);
-                }
-                opened += 1;
-            }
-            if self.open.len() > MOST_OPEN {
-                let (seen, points) = (&self.seen, self.points);
-                self.open.retain(|&piece| seen[piece as usize * points + point] == UNSEEN);
-                self.open.truncate(4 * MOST_OPEN);
-            }
-            let mut position = start;
-            while position < end {
-                position = self.place(stream, point, at, position..end, &mut fit);
-            }
-        }
-        fit
-    }
-
-    /// Finds the piece for the first bytes of `range` of a sighting, and returns where they end.
-    #[inline]
-    fn place(
-        &mut self,
-        stream: &Stream,
-        point: usize,
-        at: u32,
-        range: std::ops::Range<u64>,
-        fit: &mut Fit,
-    ) -> u64 {
-        let seen = &stream.batch[at as usize];
-        let (mut best, mut copy_until, mut free_until, mut refused) =
-            (None, None, range.end, false);
-        for &index in &self.open {
-            let piece = &self.pieces[index as usize];
-            if piece.end() <= range.start || piece.start >= free_until {
-                continue;
-            }
-            let earlier = &stream.batch[piece.latest as usize];
-            let here = usize::from(earlier.point) == point;
-            if piece.start > range.start {
-                free_until = piece.start;
-                continue;
-            }
-            let same = seen.same_transmission(earlier, stream.unit);
-            if here {
-                let travelled =
-                    stream.way[0] != point && self.at(index as usize, stream.way[0]).is_some();
-                if same && is_copy(stream, earlier, seen, travelled) {
-                    copy_until = Some(piece.end().min(range.end));
-                }
-            } else if same || self.is_lenient(earlier.point.into(), point) {
-                let skipped = usize::from(earlier.point).abs_diff(point);
-                let cost = (!same, skipped, (seen.time - earlier.time).abs());
-                if best.is_none_or(|(least, _)| cost < least) {
-                    best = Some((cost, index as usize));
-                }
-            } else {
-                refused = true;
-            }
-        }
-        if let Some((_, mut piece)) =
-            best.filter(|((differs, ..), _)| !differs || copy_until.is_none())
-        {
-            if self.pieces[piece].start < range.start {
-                piece = self.split(piece, range.start);
-            }
-            if self.pieces[piece].end() > range.end {
-                self.split(piece, range.end);
-                let whole = &stream.batch[self.pieces[piece].latest as usize];
-                if !seen.exceeds(whole)
-                    && whole.exceeds(seen)
-                    && (500..=9000).contains(&seen.span)
-                    && whole.seq.wrapping_add(whole.span) != seen.seq.wrapping_add(seen.span)
-                {
-                    self.cut = super::connections::least_known(self.cut, seen.span as u16);
-                }
-            }
-            self.sight(piece, point, at);
-            fit.matched += 1;
-            return self.pieces[piece].end();
-        }
-        if let Some(until) = copy_until {
-            self.copies[point] += u64::from(until == range.end);
-            return until;
-        }
-        fit.refused += usize::from(refused);
-        // A frame that the point before never saw stays in one piece.
-        let until = if stream.way[0] == point { range.end } else { free_until };
-        let piece = self.begin(range.start, (until - range.start) as u32, point, at);
-        self.open.push(piece);
-        until
-    }
-
     fn drop_copies(&mut self, stream: &Stream, point: usize, arrivals: &mut Vec<(u64, u32)>) {
         let all = arrivals.len();
         arrivals.dedup_by(|second, first| {
@@ -311,61 +193,6 @@ impl Trail {
             first.0 == second.0 && identity(a) == identity(b) && is_copy(stream, a, b, false)
         });
         self.copies[point] += (all - arrivals.len()) as u64;
-    }
-
-    /// Packets that look the same are paired in order, skipping those that time speaks against.
-    fn match_marks(
-        &mut self,
-        stream: &Stream,
-        point: usize,
-        arrivals: &[(u64, u32)],
-        strict: bool,
-    ) -> Fit {
-        let (known, mut next, mut matched) = (self.order.len(), 0, 0);
-        let patience = if strict { 10 * SECOND } else { SECOND };
-        for group in arrivals.chunk_by(|a, b| a.0 == b.0) {
-            let key = group[0].0;
-            let start_of = |position: usize| self.pieces[self.order[position] as usize].start;
-            while next < known && start_of(next) < key {
-                next += 1;
-            }
-            let (first, mut end) = (next, next);
-            while end < known && start_of(end) == key {
-                end += 1;
-            }
-            for (position, &(_, at)) in group.iter().enumerate() {
-                let seen = &stream.batch[at as usize];
-                if position > 0 && next == end && end > first {
-                    let before = &stream.batch[group[position - 1].1 as usize];
-                    if before.id == seen.id && is_copy(stream, before, seen, true) {
-                        self.copies[point] += 1;
-                        continue;
-                    }
-                }
-                let apart = |next: usize, at: u32| {
-                    let latest = self.pieces[self.order[next] as usize].latest;
-                    (stream.batch[at as usize].time - stream.batch[latest as usize].time).abs()
-                };
-                let left = group.len() - position;
-                while next + 1 < end
-                    && apart(next + 1, at) <= apart(next, at)
-                    && (end - next > left || apart(next, at) > SECOND / 2)
-                {
-                    next += 1;
-                }
-                let better_follows =
-                    || left > end - next && apart(next, group[position + 1].1) < apart(next, at);
-                if next < end && apart(next, at) < patience && !better_follows() {
-                    self.sight(self.order[next] as usize, point, at);
-                    (next, matched) = (next + 1, matched + 1);
-                } else {
-                    self.begin(key, 1, point, at);
-                }
-            }
-            next = end;
-        }
-        let refused = if strict { (self.pieces.len() - known).min(known - matched) } else { 0 };
-        Fit { matched, refused }
     }
 }
 

@@ -1,0 +1,60 @@
+//! Matches packets that keep their shape, by their fingerprints.
+
+use super::*;
+
+impl Trail {
+    /// Packets that look the same are paired in order, skipping those that time speaks against.
+    pub(super) fn match_marks(
+        &mut self,
+        stream: &Stream,
+        point: usize,
+        arrivals: &[(u64, u32)],
+        strict: bool,
+    ) -> Fit {
+        let (known, mut next, mut matched) = (self.order.len(), 0, 0);
+        let patience = if strict { 10 * SECOND } else { SECOND };
+        for group in arrivals.chunk_by(|a, b| a.0 == b.0) {
+            let key = group[0].0;
+            let start_of = |position: usize| self.pieces[self.order[position] as usize].start;
+            while next < known && start_of(next) < key {
+                next += 1;
+            }
+            let (first, mut end) = (next, next);
+            while end < known && start_of(end) == key {
+                end += 1;
+            }
+            for (position, &(_, at)) in group.iter().enumerate() {
+                let seen = &stream.batch[at as usize];
+                if position > 0 && next == end && end > first {
+                    let before = &stream.batch[group[position - 1].1 as usize];
+                    if before.id == seen.id && is_copy(stream, before, seen, true) {
+                        self.copies[point] += 1;
+                        continue;
+                    }
+                }
+                let apart = |next: usize, at: u32| {
+                    let latest = self.pieces[self.order[next] as usize].latest;
+                    (stream.batch[at as usize].time - stream.batch[latest as usize].time).abs()
+                };
+                let left = group.len() - position;
+                while next + 1 < end
+                    && apart(next + 1, at) <= apart(next, at)
+                    && (end - next > left || apart(next, at) > SECOND / 2)
+                {
+                    next += 1;
+                }
+                let better_follows =
+                    || left > end - next && apart(next, group[position + 1].1) < apart(next, at);
+                if next < end && apart(next, at) < patience && !better_follows() {
+                    self.sight(self.order[next] as usize, point, at);
+                    (next, matched) = (next + 1, matched + 1);
+                } else {
+                    self.begin(key, 1, point, at);
+                }
+            }
+            next = end;
+        }
+        let refused = if strict { (self.pieces.len() - known).min(known - matched) } else { 0 };
+        Fit { matched, refused }
+    }
+}
