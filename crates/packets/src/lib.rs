@@ -7,6 +7,7 @@ pub mod decode;
 pub mod file;
 mod filter;
 mod flows;
+mod guess;
 mod path;
 mod scan;
 pub mod summary;

@@ -8,6 +8,7 @@ use crate::analysis::{Analysis, Error, Source};
 use crate::decode::{Decoder, Packet, Transport, Undecoded};
 use crate::file::{Frame, LinkType, ReadError, Reader, Recorded};
 use crate::flows::Totals;
+use crate::guess::Guesser;
 use crate::summary::{Capture, seconds};
 
 pub struct Scan<'a> {
@@ -15,6 +16,7 @@ pub struct Scan<'a> {
     decoder: &'a Decoder,
     reader: Reader<'a>,
     packet: Packet,
+    guesser: Guesser,
     capture: Capture,
     unknown_links: BTreeSet<u16>,
     /// A majority vote for the depth of encapsulation.
@@ -31,6 +33,7 @@ impl<'a> Scan<'a> {
             decoder,
             reader: reader.map_err(|why| unreadable(source, why))?,
             packet: Packet::default(),
+            guesser: Guesser::default(),
             capture: Capture::default(),
             unknown_links: BTreeSet::new(),
             depth_lead: 0,
@@ -52,7 +55,12 @@ impl<'a> Scan<'a> {
             capture.packets += 1;
             self.earliest = self.earliest.min(frame.time);
             self.latest = self.latest.max(frame.time);
-            match self.decoder.decode_into(frame.link, frame.data, frame.wire_len, packet) {
+            let decoded =
+                match self.decoder.decode_into(frame.link, frame.data, frame.wire_len, packet) {
+                    Err(Undecoded::Cut { tcp: true }) if self.guesser.complete(packet) => Ok(()),
+                    decoded => decoded,
+                };
+            match decoded {
                 Ok(()) => {
                     capture.tcp_packets += u64::from(matches!(packet.transport, Transport::Tcp(_)));
                     if self.depth_lead == 0 {
@@ -78,6 +86,11 @@ impl<'a> Scan<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Whether TCP flags were cut off, so that only long segments can be told for what they are.
+    pub fn guesses(&self) -> bool {
+        self.guesser.guessed > 0
     }
 
     pub fn recorded(&self) -> &Recorded {
@@ -110,6 +123,13 @@ impl<'a> Scan<'a> {
                 "{file}: the snap length cuts the innermost header of {}, which cannot be \
                  followed; capture with -s 256",
                 count(capture.cut_packets, "packet")
+            ));
+        }
+        if self.guesser.guessed > 0 {
+            analysis.warnings.push(format!(
+                "{file}: the snap length cuts off the TCP flags of {}, so only data segments are \
+                 followed; capture with -s 256",
+                count(self.guesser.guessed, "packet")
             ));
         }
         if capture.capture_drops > 0 {

@@ -168,6 +168,22 @@ fn udp_and_icmp_loss_is_counted_exactly() {
 }
 
 #[test]
+fn a_snap_length_that_cuts_the_tcp_flags_still_places_data_loss() {
+    for seed in 0..20 {
+        let dice = &mut Dice(seed);
+        let mut scenario = Scenario::new(dice, &[Protocol::Tcp]);
+        scenario.flows.iter_mut().for_each(|it| it.ipv6 = false);
+        (scenario.points[1].wraps, scenario.points[1].snap_len) = (vec![Vxlan], Some(96));
+        scenario.faults.push((0, Fault::Random(4)));
+        let (sources, truth) = scenario.record(seed);
+        let analysis = analyse(&sources, &Options::default()).unwrap();
+        let lost: Vec<_> =
+            analysis.hops.iter().map(|it| it.forward.lost + it.reverse.lost).collect();
+        assert_eq!(lost, truth.lost, "seed {seed}: {scenario:?}");
+    }
+}
+
+#[test]
 fn rewritten_identifiers_do_not_matter() {
     for_seeds(|seed, dice| {
         let mut scenario = Scenario::new(dice, &[Protocol::Tcp, Protocol::Udp]);

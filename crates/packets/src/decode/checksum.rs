@@ -58,7 +58,8 @@ impl Packet {
         }
         // A finished segment sums to the complement of its pseudo-header whatever it holds, so a
         // tunnel's checksum can be tested from the headers alone, and before offload has run.
-        let implied = (!absent && field.is_some()).then(|| u64::from(!fold(pseudo)));
+        let implied = (protocol != protocol::UDP || field.is_some_and(|it| it != 0))
+            .then(|| u64::from(!fold(pseudo)));
         for Tunnel { kind, layer } in self.tunnels().iter().rev() {
             let udp_at = layer.transport_at as usize;
             let over_udp = matches!(kind, TunnelKind::Vxlan | TunnelKind::Geneve);

@@ -57,10 +57,10 @@ impl Tcp {
 impl Walk<'_> {
     #[inline]
     pub(super) fn tcp(&mut self) -> Result<Next, Undecoded> {
-        let header = self.peek::<14>().map_err(|why| match why {
-            Undecoded::Cut { .. } => Undecoded::Cut { tcp: true },
-            other => other,
-        })?;
+        let header = match self.peek::<14>() {
+            Err(Undecoded::Cut { .. }) => return Err(self.cut_tcp()),
+            header => header?,
+        };
         let options_len = ((header[12] >> 4) * 4).checked_sub(20).ok_or(Undecoded::NotIp)?;
         let rest = &self.data[self.at..];
         let mut tcp = Tcp {
@@ -76,6 +76,18 @@ impl Walk<'_> {
         self.ports(be16(header, 0), be16(header, 2));
         self.at += header_len;
         self.finish(Transport::Tcp(tcp))
+    }
+
+    /// Leaves the ports and numbers, if they were captured, for [`crate::guess`] to work with.
+    #[cold]
+    fn cut_tcp(&mut self) -> Undecoded {
+        self.packet.transport = Transport::Other;
+        if let Ok(header) = self.peek::<12>() {
+            self.ports(be16(header, 0), be16(header, 2));
+            let tcp = Tcp { seq: be32(header, 4), ack: be32(header, 8), ..Tcp::default() };
+            let _ = self.finish(Transport::Tcp(tcp));
+        }
+        Undecoded::Cut { tcp: true }
     }
 
     #[inline]

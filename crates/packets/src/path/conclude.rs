@@ -1,7 +1,5 @@
 //! Turns the tally of a comparison into its summary and report.
 
-use std::collections::BTreeMap;
-
 use dropsleuth_core::report::Unchecked;
 use dropsleuth_core::text::{count, list};
 
@@ -9,13 +7,12 @@ use super::SECOND;
 use super::batch::Comparison;
 use super::findings::Scene;
 use super::point::Point;
+use super::settle::Failures;
 use super::sighting::Kind;
 use super::tally::{Failed, Group, Tally};
 use crate::analysis::{Analysis, Error, Options, Source};
 use crate::flows::outside_findings;
 use crate::summary::{Crossing, Delay, Hop, seconds};
-
-type Failures = BTreeMap<(usize, usize), Failed>;
 
 pub fn conclude(
     sources: &[&Source],
@@ -171,6 +168,20 @@ fn remark(tally: &Tally, analysis: &mut Analysis) {
             captures[from].name,
             captures[to].name
         ));
+    }
+    let stretch = |&(from, to, packets): &(usize, usize, u64)| {
+        format!(
+            "{} between {} and {}",
+            count(packets, "packet"),
+            captures[from].name,
+            captures[to].name
+        )
+    };
+    for stretch in tally.unplaced.iter().map(stretch) {
+        notes.push(format!("Failed too, while a capture in between was not running: {stretch}."));
+    }
+    for stretch in tally.moved.iter().map(stretch) {
+        notes.push(format!("Counted on the likeliest hop, as a capture missed them: {stretch}."));
     }
     let data = |a, b| tally.passed(a, b).packets.of(Kind::Data);
     if data(1, 0) > 10 * data(0, 1).max(1) {

@@ -16,6 +16,8 @@ mod judge;
 mod nat;
 mod orient;
 mod point;
+mod segment_size;
+mod settle;
 mod sighting;
 mod sketch;
 mod tally;
@@ -78,13 +80,15 @@ fn run<'a>(
         let carried = batch.len();
         let size = carried + options.batch.max(carried.min(LARGEST_BATCH)).max(1);
         let now = loop {
-            let heads =
-                points.iter().enumerate().filter_map(|(at, it)| Some((it.head.as_ref()?.time, at)));
+            let heads = points
+                .iter()
+                .enumerate()
+                .filter_map(|(at, it)| it.head.as_ref().map(|head| (head.time, head.frame, at)));
             match heads.min() {
-                Some((_, at)) if batch.len() < size => {
+                Some((.., at)) if batch.len() < size => {
                     points[at].advance(&mut comparison.connections, &mut batch)?
                 }
-                earliest => break earliest.map(|(time, _)| time),
+                earliest => break earliest.map(|(time, ..)| time),
             }
         };
         for (point, watch) in points.iter().zip(&mut comparison.tally.watches) {

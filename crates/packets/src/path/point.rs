@@ -27,6 +27,8 @@ pub struct Watch {
     pub missed: u64,
     /// It holds packets that another capture holds too.
     pub shares: bool,
+    /// Its snap length hides what kind short TCP packets are.
+    pub guesses: bool,
 }
 
 impl Watch {
@@ -134,6 +136,7 @@ impl<'a> Point<'a> {
     /// Brings the watch up to what has been read.
     pub fn update(&self, watch: &mut Watch) {
         let recorded = self.scan.recorded();
+        watch.guesses = self.scan.guesses();
         watch.start = self.aligned(self.scan.earliest.min(recorded.started.unwrap_or(i64::MAX)));
         watch.end = match self.head {
             Some(_) => FAR,

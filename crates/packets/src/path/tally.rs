@@ -99,7 +99,7 @@ impl Group {
     }
 
     /// Whether as many bytes turned up in datagrams of quite another size, as with UDP GSO or GRO.
-    fn was_reshaped(&self, (appeared, appeared_bytes): (u64, u64)) -> bool {
+    pub fn was_reshaped(&self, (appeared, appeared_bytes): (u64, u64)) -> bool {
         let bytes: u64 = self.sizes.iter().map(|(&size, packets)| u64::from(size) * packets).sum();
         let (ours, theirs) = (bytes / self.total().max(1), appeared_bytes / appeared.max(1));
         appeared_bytes * 2 > bytes
@@ -174,7 +174,7 @@ impl Failed {
         self.lost.iter().chain(&self.corrupted)
     }
 
-    fn lost_total(&self) -> u64 {
+    pub fn lost_total(&self) -> u64 {
         self.lost.iter().map(Group::total).sum()
     }
 }
@@ -186,6 +186,10 @@ pub struct Tally {
     pub cases: BTreeMap<Case, Group>,
     /// By origin and destination.
     pub unjudged: BTreeMap<(usize, usize), u64>,
+    /// Two points, and packets that failed between them while a capture there was not running.
+    pub unplaced: Vec<(usize, usize, u64)>,
+    /// A hop, and packets counted there although a capture at one end of it missed them.
+    pub moved: Vec<(usize, usize, u64)>,
     /// Per point and direction.
     pub copies: Vec<[u64; 2]>,
 }
@@ -197,6 +201,8 @@ impl Tally {
             passed: vec![Passed::default(); 2 * points],
             cases: BTreeMap::new(),
             unjudged: BTreeMap::new(),
+            unplaced: Vec::new(),
+            moved: Vec::new(),
             copies: vec![[0; 2]; points],
         }
     }
@@ -210,70 +216,5 @@ impl Tally {
     #[inline]
     pub fn passed_mut(&mut self, from: usize, to: usize) -> &mut Passed {
         &mut self.passed[2 * from + usize::from(to < from)]
-    }
-
-    /// Decides each doubt. `drops` is what each capture says it dropped.
-    pub fn settle(&mut self, drops: &[u64]) -> BTreeMap<(usize, usize), Failed> {
-        let mut failed: BTreeMap<(usize, usize), Failed> = BTreeMap::new();
-        let cases = std::mem::take(&mut self.cases);
-        for (case, group) in &cases {
-            let alike = |(other, _): &(&Case, &Group)| {
-                (other.doubt, other.from, other.to, other.ranged)
-                    == (case.doubt, case.from, case.to, case.ranged)
-            };
-            let mut whole = Group::default();
-            cases.iter().filter(alike).for_each(|(_, group)| whole.absorb(group));
-            let certain = failed.get(&(case.from, case.to)).map_or(0, Failed::lost_total);
-            let to = if self.believes(case, &whole, certain, drops[case.to]) {
-                Some(case.to)
-            } else {
-                case.beyond
-            };
-            let Some(to) = to else {
-                *self.unjudged.entry((case.from, case.to)).or_default() += group.total();
-                continue;
-            };
-            let failed = failed.entry((case.from, to)).or_default();
-            let groups = if case.corrupted { &mut failed.corrupted } else { &mut failed.lost };
-            groups[usize::from(case.merged)].absorb(group);
-        }
-        failed
-    }
-
-    /// `certain` packets are known to have been lost at the same place.
-    fn believes(&self, case: &Case, group: &Group, certain: u64, drops: u64) -> bool {
-        let (watch, passed) = (&self.watches[case.to], self.passed(case.from, case.to));
-        let vanished = group.total();
-        match case.doubt {
-            Doubt::None => true,
-            Doubt::Unanswerable => {
-                // The capture misses these as readily as the packets that it is known to miss.
-                let answerable =
-                    passed.packets.of(Kind::Data) + self.passed(case.to, case.from).packets.total();
-                let exposed = passed.packets.total() - passed.packets.of(Kind::Data) + vanished;
-                let expected = watch.missed as f64 * exposed as f64 / answerable.max(1) as f64;
-                let explained = watch.missed > 0 && vanished as f64 <= 3.0 * expected + 5.0;
-                // The next acknowledgement makes up for a lost one, so a stray few harm nobody.
-                let stray_acks =
-                    vanished == group.lost.of(Kind::Ack) && vanished < 3 && certain == 0;
-                !(explained
-                    || stray_acks
-                    || vanished <= drops
-                    || group.was_reshaped(passed.appeared))
-            }
-            Doubt::Head if watch.late => false,
-            Doubt::Tail if watch.early => false,
-            // Nothing got through unrecorded, and the sender had to try again.
-            _ if case.ranged => {
-                group.resent
-                    || group.ignored
-                    || case.merged && certain > 1 && passed.once_merged == 0
-            }
-            _ => {
-                let rate = certain as f64 / (certain + passed.packets.total()).max(1) as f64;
-                let too_large = group.sizes.keys().all(|&size| size > passed.largest.max(576));
-                certain > 1 && rate.powf(vanished as f64) >= 0.02 || too_large && passed.largest > 0
-            }
-        }
     }
 }

@@ -3,11 +3,10 @@
 mod merging;
 mod size;
 
-use std::collections::BTreeMap;
-
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
 use dropsleuth_core::text::{count, list, number, share, shell_word};
 
+use super::settle::Failures;
 use super::sighting::Kind;
 use super::tally::{Failed, Group, Merge, Passed, Tally};
 use crate::analysis::Source;
@@ -21,7 +20,7 @@ pub struct Scene<'a> {
     pub devices: &'a [Option<String>],
     pub tally: &'a Tally,
     pub totals: &'a [Totals],
-    pub failures: &'a BTreeMap<(usize, usize), Failed>,
+    pub failures: &'a Failures,
 }
 
 /// The failures between two points, in one direction.

@@ -43,6 +43,9 @@ impl Judge<'_> {
         let ahead =
             || (journey.last + 1..self.way.len()).filter(|&step| due_at >> self.way[step] & 1 == 1);
         let Some(next) = ahead().next() else { return Fate::Delivered };
+        if self.is_obscure(journey, tally) {
+            return Fate::Unknown;
+        }
         let answer = self.answers.about(trail, journey.position);
         if answer == Answer::Arrived {
             ahead().for_each(|step| self.unrecorded(journey, self.way[step], tally));

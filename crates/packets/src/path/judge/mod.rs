@@ -11,6 +11,7 @@ use super::tally::{Case, Doubt, Merge, Tally};
 use super::{MILLISECOND, PATIENCE, SECOND};
 use crate::analysis::MOST_CAPTURES;
 use crate::decode::Checksum;
+use crate::guess::LONGEST_HEADER;
 use crate::summary::Fate;
 
 /// The state of the whole comparison at the end of a batch.
@@ -215,6 +216,13 @@ impl<'a> Judge<'a> {
         };
         let last_sound = (journey.first..journey.last).rfind(sound)?;
         (last_sound + 1..=journey.last).find(|&step| journey.seen[step].is_some())
+    }
+
+    /// Whether a snap length may make it look like another packet at another point.
+    fn is_obscure(&self, journey: &Journey, tally: &Tally) -> bool {
+        !matches!(journey.latest.kind, Kind::Icmp | Kind::Datagram)
+            && journey.len <= LONGEST_HEADER
+            && tally.watches.iter().any(|watch| watch.guesses)
     }
 
     /// The size of its packets on the wire at a point, or 0 for fragments.

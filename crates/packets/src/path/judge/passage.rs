@@ -71,6 +71,9 @@ impl Judge<'_> {
 
     /// It passed this point, whose capture does not hold it.
     pub(super) fn unrecorded(&self, journey: &Journey, point: usize, tally: &mut Tally) {
+        if self.is_obscure(journey, tally) {
+            return;
+        }
         if self.side_seen_at >> point & 1 == 1
             || self.seen_at >> point & 1 == 1 && journey.latest.kind == Kind::Data
         {
