@@ -6,7 +6,7 @@ mod files;
 mod interrupt;
 mod output;
 mod render;
-#[allow(dead_code)]
+mod screen;
 mod token;
 mod window;
 

@@ -1,11 +1,14 @@
 //! One module for each command.
 
+mod agent;
 mod analyze;
 mod capture;
 mod diagnose;
 mod explain;
+mod history;
 mod lab;
 mod pcap;
+mod top;
 
 use anyhow::Result;
 
@@ -19,6 +22,9 @@ pub enum Command {
     Capture(capture::Args),
     Explain(explain::Args),
     Lab(lab::Args),
+    Agent(agent::Args),
+    History(history::Args),
+    Top(top::Args),
 }
 
 impl Command {
@@ -30,6 +36,9 @@ impl Command {
             Command::Capture(args) => capture::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Lab(args) => lab::run(args),
+            Command::Agent(args) => agent::run(args),
+            Command::History(args) => history::run(args),
+            Command::Top(args) => top::run(args),
         }
     }
 }

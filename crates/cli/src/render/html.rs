@@ -32,8 +32,14 @@ pub fn page(title: &str, subtitle: &str, body: Markup) -> Markup {
 }
 
 pub fn report_page(report: &Report, sections: &[&dyn Section]) -> Markup {
+    report_page_after(html! {}, report, sections)
+}
+
+/// With `lead` above the findings.
+pub fn report_page_after(lead: Markup, report: &Report, sections: &[&dyn Section]) -> Markup {
     let subtitle = report.coverage.as_ref().map(wording::coverage).unwrap_or_default();
     let body = html! {
+        (lead)
         @for finding in report.findings.iter().filter(|finding| finding.severity != Severity::Harmless) {
             (card(finding))
         }

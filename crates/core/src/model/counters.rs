@@ -69,6 +69,36 @@ impl Counters {
         self.values.is_empty()
     }
 
+    /// How far each counter moved since `before`. Those that stood still or are new are left out.
+    pub fn rises_since(&self, before: &Counters) -> Counters {
+        if self.values == before.values {
+            return Counters::default();
+        }
+        let rises = self.values.iter().filter_map(|(name, &now)| {
+            let rise = crate::view::step(before.get(name)?, now);
+            (rise > 0).then(|| (name.clone(), rise))
+        });
+        Counters { values: rises.collect(), ..Counters::default() }
+    }
+
+    /// The same counters, all at zero.
+    pub fn zeroed(&self) -> Counters {
+        let mut zeroed = self.clone();
+        zeroed.values.values_mut().for_each(|value| *value = 0);
+        zeroed
+    }
+
+    /// Takes in the counters of `other`, with `join` deciding where both have one.
+    pub fn merge(&mut self, other: Counters, join: impl Fn(u64, u64) -> u64) {
+        if self.origin.is_empty() {
+            self.origin = other.origin;
+        }
+        self.origins.extend(other.origins);
+        for (name, value) in other.values {
+            self.values.entry(name).and_modify(|own| *own = join(*own, value)).or_insert(value);
+        }
+    }
+
     pub fn retain(&mut self, mut keep: impl FnMut(&str, u64) -> bool) {
         self.values.retain(|name, value| keep(name, *value));
         self.origins.retain(|name, _| self.values.contains_key(name));

@@ -68,6 +68,8 @@ pub struct Tally {
     pub packets: u64,
     /// Of `events`, those that happened while the snapshot's counters were being read.
     pub while_reading: u64,
+    /// In a tally that sums several intervals, the most packets in one of them.
+    pub largest_burst: Option<u64>,
     /// The device's name at the time, in case no snapshot saw it.
     pub device: Option<String>,
     /// A few of the dropped packets.

@@ -226,7 +226,7 @@ impl<'a> Builder<'a> {
         });
         drops.events = drops.events.saturating_add(tally.events);
         drops.packets = drops.packets.saturating_add(tally.packets);
-        drops.largest_burst = drops.largest_burst.max(tally.packets);
+        drops.largest_burst = drops.largest_burst.max(tally.largest_burst.unwrap_or(tally.packets));
         drops.blur = if is_last { tally.while_reading } else { 0 };
         drops.examples.extend(tally.examples.iter().take(EXAMPLES_KEPT - drops.examples.len()));
     }

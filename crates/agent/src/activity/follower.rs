@@ -1,0 +1,188 @@
+//! From one snapshot to the next: what rose, what changed, what came and what went.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::mem::{replace, take};
+
+use dropsleuth_core::changes::{self, SettingChange};
+use dropsleuth_core::model::{Counters, Device, NetnsId, Recording, Snapshot};
+use dropsleuth_core::view::View;
+
+use super::{Activity, Entry, Facts, Netns, Thing, parts};
+
+/// What one snapshot failed to read must not count from zero when the next has it again.
+const REMEMBERED_FOR_TICKS: u64 = 30;
+/// The cookie of a namespace that only the trace saw.
+const NEVER_SEEN: Option<u64> = Some(u64::MAX);
+
+pub struct Follower {
+    reading: BTreeMap<Thing, Entry>,
+    /// The last readings of things that have gone, and the tick at which they went.
+    departed: BTreeMap<Thing, (u64, Entry)>,
+    ticks: u64,
+}
+
+impl Follower {
+    /// What the first snapshot counts happened before the start.
+    pub fn new(mut first: Snapshot) -> Self {
+        take_events(&mut first, &HashMap::new());
+        Self { reading: parts::take_apart(first), departed: BTreeMap::new(), ticks: 0 }
+    }
+
+    pub fn advance(&mut self, mut snapshot: Snapshot) -> (Activity, Vec<SettingChange>) {
+        self.ticks += 1;
+        let known =
+            self.departed.keys().chain(self.reading.keys()).filter_map(|thing| match thing {
+                Thing::Namespace(netns) => Some((netns.0, netns.1)),
+                _ => None,
+            });
+        let present = snapshot.namespaces.iter().map(|namespace| (namespace.id, namespace.cookie));
+        let cookies = known.chain(present).collect();
+        let mut activity = take_events(&mut snapshot, &cookies);
+
+        let mut before = replace(&mut self.reading, parts::take_apart(snapshot));
+        let mut altered = Vec::new();
+        let mut old_macs = None;
+        for (thing, now) in &self.reading {
+            let change = if let Some(old) = before.get(thing) {
+                altered.extend((old.facts != now.facts).then_some(thing));
+                compare(old, now)
+            } else if let Some((_, old)) = self.departed.remove(thing) {
+                let mut change = now.at_rest();
+                change.add(compare(&old, now));
+                change
+            } else if brings_counts(now, old_macs.get_or_insert_with(|| macs(&before))) {
+                now.at_rest()
+            } else {
+                now.clone()
+            };
+            if !change.is_empty() {
+                activity.things.insert(thing.clone(), change);
+            }
+        }
+        let changes = self.setting_changes(&altered, &before);
+        // Levels are listed when they move; a place in trouble needs them even if they stand.
+        for (thing, change) in activity.things.iter_mut().filter(|(_, it)| it.is_troubled()) {
+            change.peaks = self.reading[thing].peaks.clone();
+        }
+
+        before.retain(|thing, _| !self.reading.contains_key(thing));
+        activity.gone = before.keys().cloned().collect();
+        self.departed.retain(|_, (tick, _)| self.ticks - *tick < REMEMBERED_FOR_TICKS);
+        self.departed.extend(before.into_iter().map(|(thing, old)| (thing, (self.ticks, old))));
+        (activity, changes)
+    }
+
+    fn setting_changes(
+        &self,
+        altered: &[&Thing],
+        before: &BTreeMap<Thing, Entry>,
+    ) -> Vec<SettingChange> {
+        let mut by_netns: BTreeMap<_, BTreeSet<Thing>> = BTreeMap::new();
+        for &thing in altered.iter().filter(|thing| !matches!(thing, Thing::Socket(..))) {
+            let home = thing.netns().map(Thing::Namespace);
+            by_netns
+                .entry(thing.netns())
+                .or_default()
+                .extend(home.into_iter().chain([thing.clone()]));
+        }
+        let changes_of = |things: BTreeSet<Thing>| {
+            let [old, new] = [before, &self.reading].map(|reading| {
+                let entries = things.iter().filter_map(|it| Some((it, reading.get(it)?.clone())));
+                Recording { snapshots: vec![parts::put_together(entries)], ..Recording::default() }
+            });
+            let netns = View::new(&new).namespaces.swap_remove(0).label;
+            let place = move |change| SettingChange { netns: netns.clone(), ..change };
+            changes::between(&old, &new).into_iter().map(place)
+        };
+        by_netns.into_values().flat_map(changes_of).collect()
+    }
+
+    /// Everything that there is, at rest: what a segment starts with.
+    pub fn inventory(&self) -> Activity {
+        let things = self.reading.iter().map(|(thing, entry)| (thing.clone(), entry.at_rest()));
+        Activity { things: things.collect(), ..Activity::default() }
+    }
+
+    pub(super) fn all(&self) -> &BTreeMap<Thing, Entry> {
+        &self.reading
+    }
+
+    /// The last reading of something that is there, or has just gone.
+    pub fn reading(&self, thing: &Thing) -> Option<&Entry> {
+        self.reading.get(thing).or_else(|| self.departed.get(thing).map(|(_, entry)| entry))
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = (&Thing, &Device)> {
+        self.reading.iter().filter_map(|(thing, entry)| Some((thing, entry.device()?)))
+    }
+
+    pub fn namespaces(&self) -> usize {
+        self.reading.keys().filter(|thing| matches!(thing, Thing::Namespace(_))).count()
+    }
+
+    /// How many sources the last snapshot could not read.
+    pub fn unread_sources(&self) -> usize {
+        match self.reading.get(&Thing::Host).and_then(|host| host.facts.as_ref()) {
+            Some(Facts::Host(host)) => host.unchecked.len(),
+            _ => 0,
+        }
+    }
+}
+
+impl Entry {
+    pub fn device(&self) -> Option<&Device> {
+        match &self.facts {
+            Some(Facts::Device(device)) => Some(device),
+            _ => None,
+        }
+    }
+
+    pub fn link_counter(&self, name: &str) -> u64 {
+        self.counters.get(parts::LINK).and_then(|stats| stats.get(name)).unwrap_or(0)
+    }
+
+    pub fn protocol_counter(&self, name: &str) -> u64 {
+        self.counters.get(parts::PROTOCOLS).and_then(|stats| stats.get(name)).unwrap_or(0)
+    }
+}
+
+fn take_events(snapshot: &mut Snapshot, cookies: &HashMap<NetnsId, Option<u64>>) -> Activity {
+    let netns = |id| Netns(id, cookies.get(&id).copied().unwrap_or(NEVER_SEEN));
+    let drops = take(&mut snapshot.drops).into_iter();
+    Activity {
+        drops: drops.map(|tally| (tally.site.netns.map(netns), tally)).collect(),
+        trace_misses: take(&mut snapshot.trace_misses),
+        log: take(&mut snapshot.log),
+        machine: snapshot.machine.take().filter(|machine| !machine.taps.is_empty()).map(Box::new),
+        ..Activity::default()
+    }
+}
+
+fn compare(old: &Entry, now: &Entry) -> Entry {
+    let rises = now.counters.iter().filter_map(|(group, counters)| {
+        let rises = match old.counters.get(group) {
+            Some(old) => counters.rises_since(old),
+            None if parts::starts_at_zero(group) => counters.clone(),
+            None => counters.zeroed(),
+        };
+        (!rises.is_empty()).then(|| (group.clone(), rises))
+    });
+    Entry {
+        facts: if old.facts == now.facts { None } else { now.facts.clone() },
+        counters: rises.collect(),
+        peaks: if old.peaks == now.peaks { Counters::default() } else { now.peaks.clone() },
+    }
+}
+
+fn macs(reading: &BTreeMap<Thing, Entry>) -> HashSet<&str> {
+    let devices = reading.values().filter_map(Entry::device);
+    let real = devices.filter(|device| device.kind.as_deref() != Some("loopback"));
+    real.filter_map(|device| device.mac.as_deref()).collect()
+}
+
+/// Hardware, and devices moved from another namespace, come with old counts.
+fn brings_counts(entry: &Entry, old_macs: &HashSet<&str>) -> bool {
+    entry.device().is_some_and(|device| {
+        device.kind.is_none() || device.mac.as_deref().is_some_and(|mac| old_macs.contains(mac))
+    })
+}

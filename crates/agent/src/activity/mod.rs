@@ -1,0 +1,227 @@
+//! What happened on a host over some time, in a form that adds up.
+//!
+//! A [`Follower`] turns snapshots into activities, and [`Totals`] sums any number of them back into
+//! a recording. These types are stored in segments: new fields need a default, and none is renamed.
+
+mod follower;
+mod parts;
+#[cfg(test)]
+pub mod sample;
+#[cfg(test)]
+mod tests;
+mod totals;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use dropsleuth_core::model::{
+    Counters, Device, LogLine, Machine, Name, Namespace, NetnsId, Snapshot, Socket, SocketKind,
+    Tally, is_default,
+};
+use serde::{Deserialize, Serialize};
+
+pub use follower::Follower;
+pub use totals::{Span, Totals};
+
+/// A namespace's inode number, and the cookie that tells it from others that had that number.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Netns(NetnsId, Option<u64>);
+
+/// Something that has facts and counters. A namespace sorts before what is in it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Thing {
+    Host,
+    Namespace(Netns),
+    Device(Netns, u32),
+    /// A device of a namespace that could only be read from outside.
+    NamedDevice(Netns, String),
+    Socket(Netns, u64),
+    /// A socket that has no inode.
+    Connection(Netns, SocketKind, Option<SocketAddr>, Option<SocketAddr>),
+}
+
+impl Thing {
+    fn netns(&self) -> Option<Netns> {
+        match *self {
+            Thing::Host => None,
+            Thing::Namespace(netns)
+            | Thing::Device(netns, _)
+            | Thing::NamedDevice(netns, _)
+            | Thing::Socket(netns, _)
+            | Thing::Connection(netns, ..) => Some(netns),
+        }
+    }
+}
+
+/// A thing as a snapshot describes it, without its counters, levels and the things inside it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Facts {
+    Host(Box<Snapshot>),
+    Namespace(Box<Namespace>),
+    Device(Box<Device>),
+    Socket(Box<Socket>),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Entry {
+    /// Set when they are new or changed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub facts: Option<Facts>,
+    /// By group. They are rises, except in a follower's own reading.
+    #[serde(skip_serializing_if = "is_default")]
+    pub counters: BTreeMap<Name, Counters>,
+    /// The highest readings of what goes up and down.
+    #[serde(skip_serializing_if = "is_default")]
+    pub peaks: Counters,
+}
+
+impl Entry {
+    fn add(&mut self, later: Entry) {
+        match (&mut self.facts, later.facts) {
+            (Some(known), Some(newer)) => known.learn(newer),
+            (known, newer @ Some(_)) => *known = newer,
+            (_, None) => {}
+        }
+        for (group, rises) in later.counters {
+            self.counters.entry(group).or_default().merge(rises, u64::saturating_add);
+        }
+        self.peaks.merge(later.peaks, u64::max);
+    }
+
+    /// Its facts, and its counters at zero.
+    fn at_rest(&self) -> Entry {
+        let zeroed = self.counters.iter().map(|(group, rises)| (group.clone(), rises.zeroed()));
+        Entry { facts: self.facts.clone(), counters: zeroed.collect(), peaks: Counters::default() }
+    }
+
+    fn is_troubled(&self) -> bool {
+        self.counters.values().any(shows_trouble)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.facts.is_none() && self.counters.is_empty() && self.peaks.is_empty()
+    }
+}
+
+fn shows_trouble(rises: &Counters) -> bool {
+    rises.iter().any(|(name, rise)| rise > 0 && is_trouble(name))
+}
+
+/// Whether a counter is worth keeping by the second. The others are kept by the minute.
+fn is_trouble(name: &str) -> bool {
+    #[rustfmt::skip]
+    const WORDS: &[&str] = &[
+        "drop", "Drop", "err", "Err", "discard", "Discard", "fail", "Fail", "lost", "full", "Overflow",
+        "NoPorts", "NoRoutes", "Filter", "Retrans", "DSACKRecv", "Pressure", "Prune", "Timeout",
+        "nohandler", "out_of", "no_dma", "OOB", "exceeded", "plimit", "carrier", "toolong",
+    ];
+    WORDS.iter().any(|word| name.contains(word))
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Activity {
+    #[serde(with = "pairs", skip_serializing_if = "is_default")]
+    pub things: BTreeMap<Thing, Entry>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub gone: Vec<Thing>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub drops: Vec<(Option<Netns>, Tally)>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub trace_misses: u64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub log: Vec<LogLine>,
+    /// Read while a tap was dropping.
+    #[serde(skip_serializing_if = "is_default")]
+    pub machine: Option<Box<Machine>>,
+}
+
+impl Activity {
+    pub fn is_troubled(&self) -> bool {
+        !self.drops.is_empty() || self.things.values().any(Entry::is_troubled)
+    }
+
+    /// Takes out the counters of plain traffic, except where there was trouble too.
+    pub fn split_off_traffic(&mut self) -> Activity {
+        let troubled = troubled(&self.things, self.drops.iter().map(|(at, t)| (*at, &t.site)));
+        let mut traffic = Activity::default();
+        for (thing, entry) in &mut self.things {
+            let stays = troubled.contains(thing);
+            let mut plain = Entry::default();
+            // With new facts come the names of the counters, which a reader needs from the start.
+            if entry.facts.is_none() {
+                let (kept, rest) =
+                    std::mem::take(&mut entry.counters).into_iter().partition(|(group, rises)| {
+                        shows_trouble(rises) || (stays && !parts::is_bulky(group))
+                    });
+                (entry.counters, plain.counters) = (kept, rest);
+            }
+            if !stays {
+                plain.peaks = std::mem::take(&mut entry.peaks);
+            }
+            if !plain.is_empty() {
+                traffic.things.insert(thing.clone(), plain);
+            }
+        }
+        self.things.retain(|_, entry| !entry.is_empty());
+        traffic
+    }
+
+    /// Adds the things of a later activity.
+    pub fn add_traffic(&mut self, later: Activity) {
+        for (thing, entry) in later.things {
+            self.things.entry(thing).or_default().add(entry);
+        }
+    }
+
+    /// Takes over what `traffic` holds back about the things that are in trouble or gone here.
+    pub fn catch_up_with(&mut self, traffic: &mut Activity) {
+        let troubled = self.things.iter().filter(|(_, entry)| entry.is_troubled());
+        let wanted = troubled.map(|(thing, _)| thing).filter(|thing| **thing != Thing::Host);
+        let held = wanted.chain(&self.gone).filter_map(|thing| traffic.things.remove_entry(thing));
+        let held = Activity { things: held.collect(), ..Activity::default() };
+        self.add_traffic(held);
+    }
+}
+
+/// The things at which drops were counted or traced, with their namespaces and the host.
+fn troubled<'a>(
+    things: &BTreeMap<Thing, Entry>,
+    drops: impl Iterator<Item = (Option<Netns>, &'a dropsleuth_core::model::DropSite)>,
+) -> std::collections::BTreeSet<Thing> {
+    let counted = things.iter().filter(|(_, entry)| entry.is_troubled());
+    let traced = drops.flat_map(|(netns, site)| {
+        let Some(netns) = netns else { return [Some(Thing::Host), None, None] };
+        let device = site.ifindex.map(|ifindex| Thing::Device(netns, ifindex));
+        let socket = site.socket.map(|inode| Thing::Socket(netns, inode));
+        [Some(Thing::Namespace(netns)), device, socket]
+    });
+    let things = counted.map(|(thing, _)| thing.clone()).chain(traced.flatten());
+    let with_homes =
+        |thing: Thing| [thing.netns().map(Thing::Namespace), Some(thing), Some(Thing::Host)];
+    things.flat_map(with_homes).flatten().collect()
+}
+
+/// JSON's keys are strings, so maps with other keys are stored as lists of pairs.
+pub mod pairs {
+    use super::*;
+
+    pub fn serialize<K: Serialize, V: Serialize, S: serde::Serializer>(
+        map: &BTreeMap<K, V>,
+        out: S,
+    ) -> Result<S::Ok, S::Error> {
+        out.collect_seq(map)
+    }
+
+    pub fn deserialize<'de, K, V, D>(input: D) -> Result<BTreeMap<K, V>, D::Error>
+    where
+        K: Deserialize<'de> + Ord,
+        V: Deserialize<'de>,
+        D: serde::Deserializer<'de>,
+    {
+        Ok(Vec::<(K, V)>::deserialize(input)?.into_iter().collect())
+    }
+}

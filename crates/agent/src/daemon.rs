@@ -1,0 +1,292 @@
+//! The agent's loop: a snapshot each interval, handed to the meter, the detector and the recorder.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use anyhow::{Result, ensure};
+use dropsleuth_core::changes::SettingChange;
+use dropsleuth_core::model::{Recording, Snapshot};
+use dropsleuth_linux::collect::Depth;
+use dropsleuth_linux::watch::{Sampler, WatchOptions};
+
+use crate::activity::{Follower, Span, Totals};
+use crate::config::Config;
+use crate::history::{self, History};
+use crate::http::server::Server;
+use crate::incidents::{Detector, Incident, Step};
+use crate::meter::{Losses, Meter};
+use crate::metrics::{Gauges, Metrics};
+use crate::notify::Notifier;
+use crate::recorder::{Opening, Record, Recorder, Unwritten};
+use crate::routes::Routes;
+use crate::time::{self, MINUTE, SECOND};
+
+const BASELINES: &str = "baselines-v1.json";
+/// Settings are read afresh when an incident begins, but no more often than this.
+const FULL_READING_EVERY: u64 = 30 * SECOND;
+/// How soon a request to stop is seen.
+const LONGEST_WAIT: Duration = Duration::from_millis(250);
+
+pub type TokenCheck = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
+
+/// What the program around the agent provides.
+pub struct Hooks {
+    /// `None` when there is no token.
+    pub is_token: Option<TokenCheck>,
+    pub page: fn(&History) -> String,
+    pub inform: fn(&str),
+    pub warn: fn(&str),
+}
+
+/// What the loop shares with the server.
+pub struct Live {
+    pub metrics: Mutex<Metrics>,
+    pub unwritten: Mutex<Option<Unwritten>>,
+}
+
+/// A request that panicked must not stop the watching.
+pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
+    shared.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Watches until `stop` is set. Requests are answered only once every drop will be counted.
+pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {
+    ensure!(
+        config.listen.ip().to_canonical().is_loopback() || hooks.is_token.is_some(),
+        "listening on {} needs a token: set DROPSLEUTH_TOKEN or give --token-file",
+        config.listen
+    );
+    let mut sampler =
+        Sampler::new(&WatchOptions { netns: config.netns.clone(), trace: config.trace })?;
+    let recorder = Recorder::open(&config.state_dir, config.recorder)?;
+    let server = Server::bind(config.listen, config.tls.as_ref())?;
+    let first = sampler.snapshot(Depth::Full);
+    ensure!(!first.namespaces.is_empty(), "no namespace could be read; run it with sudo");
+    let blank = sampler.blank_recording();
+    if let Some(needs) = blank.tracing_needs.as_ref().filter(|_| config.trace) {
+        (hooks.warn)(&format!("using counters only; some drops go unseen without {needs}"));
+    }
+    let mut agent = Agent::new(config, &hooks, recorder, blank, first)?;
+    (hooks.inform)(&format!(
+        "watching; serving {}; recording to {}",
+        server.url()?,
+        config.state_dir.display()
+    ));
+    let (live, folder) = (agent.live.clone(), config.state_dir.clone());
+    let routes = Routes { live, folder, hooks, reading: Mutex::default() };
+    thread::Builder::new()
+        .name("accept".into())
+        .spawn(|| server.serve(move |it| routes.answer(it)))?;
+
+    let mut due = Instant::now() + config.interval;
+    loop {
+        let is_last = stop.load(Ordering::Relaxed);
+        let left = due.saturating_duration_since(Instant::now());
+        if !is_last && !left.is_zero() {
+            sampler.wait(left.min(LONGEST_WAIT));
+            continue;
+        }
+        let began = Instant::now();
+        agent.tick(sampler.snapshot(agent.depth));
+        if is_last {
+            agent.finish();
+            return Ok(());
+        }
+        // On a host too large for the interval, at least half of the time is left to others.
+        due = (due + config.interval).max(Instant::now() + began.elapsed().min(config.interval));
+    }
+}
+
+pub struct Agent {
+    follower: Follower,
+    meter: Meter,
+    recorder: Recorder,
+    opening: Opening,
+    detector: Detector,
+    min_packets: u64,
+    baselines: PathBuf,
+    notifier: Notifier,
+    /// Incidents wait one tick to be announced, for the settings to be read afresh.
+    unannounced: Vec<Incident>,
+    /// Changes since the agent last ran, for the first tick.
+    changes: Vec<SettingChange>,
+    live: Arc<Live>,
+    depth: Depth,
+    last_us: u64,
+    last_full_us: u64,
+    last_chores_us: u64,
+    is_recording: bool,
+    inform: fn(&str),
+    warn: fn(&str),
+}
+
+impl Agent {
+    pub fn new(
+        config: &Config,
+        hooks: &Hooks,
+        recorder: Recorder,
+        blank: Recording,
+        first: Snapshot,
+    ) -> Result<Self> {
+        let now_us = first.time_us.unwrap_or_else(time::now);
+        let follower = Follower::new(first);
+        let changes = history::last_seen(&config.state_dir).map(|before| {
+            let mut now = Totals::default();
+            now.add(follower.inventory());
+            dropsleuth_core::changes::between(&before, &now.recording(&blank, Span::default()))
+        });
+        let baselines = config.state_dir.join(BASELINES);
+        let detector = fs::read(&baselines).ok().and_then(|saved| {
+            let damaged =
+                |_| (hooks.warn)(&format!("{} is damaged; learning anew", baselines.display()));
+            serde_json::from_slice(&saved).map_err(damaged).ok()
+        });
+        let mut metrics = Metrics::new(blank.clone(), now_us);
+        metrics.note_drivers(&follower);
+        let host = blank.host.name.clone().unwrap_or_default();
+        let mut agent = Self {
+            follower,
+            meter: Meter::new(blank.clone(), config.ignore.clone()),
+            recorder,
+            opening: Opening { recording: blank, ignored: config.ignore.clone() },
+            detector: detector.unwrap_or_default(),
+            min_packets: config.incidents.min_packets.max(1),
+            baselines,
+            notifier: Notifier::start(&config.incidents, host, hooks.warn)?,
+            unannounced: Vec::new(),
+            changes: changes.unwrap_or_default(),
+            live: Arc::new(Live { metrics: metrics.into(), unwritten: Mutex::default() }),
+            depth: Depth::Tick,
+            last_us: now_us,
+            last_full_us: 0,
+            last_chores_us: now_us,
+            is_recording: true,
+            inform: hooks.inform,
+            warn: hooks.warn,
+        };
+        let opened = agent.recorder.turn(now_us, &agent.opening, &agent.follower);
+        agent.publish(opened, 0);
+        Ok(agent)
+    }
+
+    pub fn tick(&mut self, snapshot: Snapshot) {
+        let (end_us, took_us) = (snapshot.time_us.unwrap_or_else(time::now), snapshot.took_us);
+        let start_us = std::mem::replace(&mut self.last_us, end_us).min(end_us.saturating_sub(1));
+        let (mut activity, mut changes) = self.follower.advance(snapshot);
+        changes.append(&mut self.changes);
+        lock(&self.live.metrics).count_traffic(&activity, &self.follower);
+        let traffic = activity.split_off_traffic();
+        let losses = self.meter.read(Span { start_us, end_us, took_us }, &activity, &self.follower);
+        self.detector.note(end_us, &changes);
+        let incidents = self.follow_incidents(&losses);
+
+        let tick_us = end_us - start_us;
+        // The time that reading took only matters where counters are compared.
+        let took = if activity.is_troubled() { took_us } else { 0 };
+        let record = Record {
+            end_us,
+            tick_us,
+            took_us: took,
+            opening: None,
+            activity,
+            losses: losses.clone(),
+            changes,
+            incidents,
+        };
+        let written = self.recorder.write(record, traffic);
+        let turned = self.recorder.turn(end_us, &self.opening, &self.follower);
+        if end_us.abs_diff(self.last_chores_us) >= MINUTE {
+            self.last_chores_us = end_us;
+            self.notifier.repeat(self.detector.ongoing(), end_us);
+            lock(&self.live.metrics).note_drivers(&self.follower);
+            self.save_baselines();
+        }
+        self.publish(written.and(turned), took_us);
+        lock(&self.live.metrics).count_tick(end_us, &losses);
+    }
+
+    /// Gives the incidents that the record should note.
+    fn follow_incidents(&mut self, losses: &Losses) -> Vec<Incident> {
+        let now_us = self.last_us;
+        let steps = self.detector.tick(now_us, losses, self.min_packets);
+        self.announce();
+        self.depth = Depth::Tick;
+        for (step, incident) in steps.iter().filter(|(step, _)| *step != Step::Grew) {
+            self.unannounced.push(incident.clone());
+            if *step == Step::Began {
+                lock(&self.live.metrics).count_incident(incident.kind);
+                if now_us.abs_diff(self.last_full_us) >= FULL_READING_EVERY {
+                    (self.depth, self.last_full_us) = (Depth::Full, now_us);
+                    self.recorder.look_closely(now_us);
+                }
+            }
+        }
+        steps.into_iter().map(|(_, incident)| incident).collect()
+    }
+
+    fn announce(&mut self) {
+        let mut due = std::mem::take(&mut self.unannounced);
+        for incident in &mut due {
+            let is_same =
+                |it: &&Incident| it.site == incident.site && it.start_us() == incident.start_us();
+            if let Some(latest) = self.detector.ongoing().find(is_same) {
+                incident.clone_from(latest);
+            }
+            let verb = if incident.ongoing { "began" } else { "ended" };
+            (self.inform)(&format!("incident {verb}: {}", incident.summary()));
+        }
+        if !due.is_empty() {
+            self.notifier.announce(&due, self.last_us);
+            self.save_baselines();
+        }
+    }
+
+    /// If the disk refuses, the recorder says so.
+    fn save_baselines(&self) {
+        let draft = self.baselines.with_extension("new");
+        let save = || -> io::Result<()> {
+            fs::write(&draft, serde_json::to_vec(&self.detector)?)?;
+            fs::rename(&draft, &self.baselines)
+        };
+        let _ = save().or_else(|_| fs::remove_file(&draft));
+    }
+
+    fn publish(&mut self, written: io::Result<()>, reading_us: u64) {
+        match &written {
+            Err(error) if self.is_recording => (self.warn)(&format!(
+                "cannot write the flight record ({error}); still watching, and keeping the latest in memory"
+            )),
+            Ok(()) if !self.is_recording => (self.inform)("writing the flight record again"),
+            _ => {}
+        }
+        self.is_recording = written.is_ok();
+        *lock(&self.live.unwritten) = self.recorder.unwritten();
+        let mut gauges = Gauges {
+            devices: self.follower.devices().count(),
+            namespaces: self.follower.namespaces(),
+            unread_sources: self.follower.unread_sources(),
+            last_tick_us: self.last_us,
+            reading_us,
+            recorder_bytes: self.recorder.bytes_on_disk(),
+            is_recording: self.is_recording,
+            notification_failures: self.notifier.failures(),
+            ..Gauges::default()
+        };
+        for incident in self.detector.ongoing() {
+            *gauges.ongoing.entry(incident.site.cause).or_default() += 1;
+        }
+        lock(&self.live.metrics).gauges = gauges;
+    }
+
+    pub fn finish(mut self) {
+        self.announce();
+        self.save_baselines();
+        if let Err(error) = self.recorder.close() {
+            (self.warn)(&format!("the end of the flight record is lost: {error}"));
+        }
+        self.notifier.finish();
+    }
+}

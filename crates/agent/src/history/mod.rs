@@ -1,0 +1,207 @@
+//! What was lost in a past window, from the flight record or from an agent.
+
+mod findings;
+mod replay;
+mod timeline;
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::Report;
+use serde::{Deserialize, Serialize};
+
+use crate::http::client::Client;
+use crate::incidents::{Change, Incident};
+use crate::meter::Site;
+use crate::recorder::folder::{self, SegmentFile};
+use crate::recorder::segment::{self, Flaw};
+use crate::recorder::{LONGEST_SEGMENT, Record, Unwritten};
+use crate::time::{self, Moment, SECOND};
+use replay::Replay;
+
+/// The answer of `history --json` and of `/api/v1/report`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct History {
+    #[serde(flatten)]
+    pub report: Report,
+    pub window: Window,
+    /// Lost packets in each step of the window, by cause and place; the largest first.
+    pub series: Vec<Series>,
+    /// Those that overlap the window, the latest first.
+    pub incidents: Vec<Incident>,
+    /// The latest first.
+    pub changes: Vec<Change>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Window {
+    pub since_unix_s: f64,
+    pub until_unix_s: f64,
+    /// How much of it is on record.
+    pub watched_s: f64,
+    /// The start of the series' first step, and the length of each.
+    pub first_step_unix_s: f64,
+    pub step_s: f64,
+    pub steps: usize,
+    /// The start and end of each time that is not on record.
+    pub gaps_unix_s: Vec<(f64, f64)>,
+    /// The segments that could not be read to their end, each with the reason.
+    pub damaged: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Series {
+    #[serde(flatten)]
+    pub site: Site,
+    pub packets: Vec<u64>,
+}
+
+impl Series {
+    pub fn total(&self) -> u64 {
+        self.packets.iter().copied().fold(0, u64::saturating_add)
+    }
+}
+
+/// A window, in microseconds since the Unix epoch. A tick is in it if it ends in it.
+#[derive(Debug, Clone, Copy)]
+pub struct Query {
+    since: u64,
+    until: u64,
+    now: u64,
+}
+
+impl Query {
+    pub fn new(since: Moment, until: Moment, now: u64) -> Result<Self> {
+        let (since, until) = (since.resolve(now), until.resolve(now).min(now));
+        let [from, to] = [since, until].map(time::readable);
+        ensure!(since < until, "the window is empty: it starts at {from} and ends at {to} UTC");
+        Ok(Self { since, until, now })
+    }
+}
+
+pub struct Replayed {
+    pub history: History,
+    last_part: Option<Recording>,
+    /// When the last part began, if others came before it.
+    split_us: Option<u64>,
+}
+
+impl Replayed {
+    /// The window as one recording, whose counters start at zero.
+    pub fn recording(self) -> Result<Recording> {
+        if let Some(split) = self.split_us {
+            bail!(
+                "this window does not fit one recording: at {} the host had rebooted, was watched in \
+                 another way, or had lost packets at too many places; save the times before and after apart",
+                time::rfc3339(split + SECOND)
+            );
+        }
+        self.last_part.context("nothing is on record in this window")
+    }
+}
+
+/// Reads a state folder; its agent may be running.
+pub fn read(folder: &Path, query: Query) -> Result<Replayed> {
+    replay(folder, query, None)
+}
+
+/// Asks the agent at `base_url`, by whose clock the window is taken.
+pub fn fetch(client: &Client, base_url: &str, since: Moment, until: Moment) -> Result<History> {
+    let body = ask(client, base_url, "report", since, until)?;
+    serde_json::from_slice(&body)
+        .context("its answer is not a report that this dropsleuth can read")
+}
+
+pub fn fetch_recording(
+    client: &Client,
+    base_url: &str,
+    since: Moment,
+    until: Moment,
+) -> Result<Recording> {
+    Ok(dropsleuth_core::format::read(&ask(client, base_url, "recording", since, until)?[..])?)
+}
+
+fn ask(
+    client: &Client,
+    base_url: &str,
+    what: &str,
+    since: Moment,
+    until: Moment,
+) -> Result<Vec<u8>> {
+    let (since, until) = (since.to_string(), until.to_string());
+    client.get(&format!("{base_url}/api/v1/{what}"), &[("since", &since), ("until", &until)])
+}
+
+pub(crate) fn replay(
+    folder: &Path,
+    query: Query,
+    unwritten: Option<Unwritten>,
+) -> Result<Replayed> {
+    let mut segments = folder::list(folder)
+        .with_context(|| format!("cannot read the state folder {}", folder.display()))?;
+    if let Some(held) = &unwritten {
+        segments.retain(|segment| segment.path != held.segment.path);
+        segments.push(held.segment.clone());
+    }
+    ensure!(
+        !segments.is_empty(),
+        "there is no flight record in {}; `dropsleuth agent` makes one",
+        folder.display()
+    );
+    let mut replay = Replay::new(query, segments[0].start_us);
+    for (index, segment) in segments.iter().enumerate() {
+        let next = segments.get(index + 1).map(|next| next.start_us + SECOND);
+        let end = next.map_or(u64::MAX, |next| match next > segment.start_us {
+            true => next,
+            false => segment.start_us + LONGEST_SEGMENT,
+        });
+        if segment.start_us > query.until || end < query.since {
+            continue;
+        }
+        let held = unwritten.as_ref().filter(|held| held.segment.path == segment.path);
+        match play(segment, held, &mut replay) {
+            Ok(()) => {}
+            // It expired since it was listed.
+            Err(_) if held.is_none() && !segment.path.exists() => {}
+            // Its writer is in the middle of a frame.
+            Err(Flaw::Torn) if next.is_none() && folder::is_claimed(folder) => {}
+            Err(flaw) => replay.note_damage(segment, &flaw),
+        }
+    }
+    Ok(replay.finish())
+}
+
+fn play(segment: &SegmentFile, held: Option<&Unwritten>, replay: &mut Replay) -> Result<(), Flaw> {
+    let open = || File::open(&segment.path).map(BufReader::new);
+    let input: Box<dyn Read> = match held {
+        None => Box::new(open()?),
+        Some(held) if held.offset == 0 => Box::new(&held.bytes[..]),
+        Some(held) => Box::new(open()?.take(held.offset).chain(&held.bytes[..])),
+    };
+    segment::read(input, |record| replay.take(record))
+}
+
+pub(crate) fn of_records(
+    records: impl Iterator<Item = Record>,
+    window: std::ops::Range<u64>,
+    first_us: u64,
+) -> History {
+    let query = Query { since: window.start, until: window.end, now: window.end };
+    let mut replay = Replay::new(query, first_us);
+    records.for_each(|record| replay.take(record));
+    replay.finish().history
+}
+
+/// The host as the newest readable segment last saw it.
+pub(crate) fn last_seen(folder: &Path) -> Option<Recording> {
+    folder::list(folder).ok()?.iter().rev().take(3).find_map(|segment| {
+        let mut replay = Replay::new(Query { since: u64::MAX, until: u64::MAX, now: 0 }, 0);
+        // What comes before a flaw will do.
+        let _ = play(segment, None, &mut replay);
+        replay.present_state()
+    })
+}

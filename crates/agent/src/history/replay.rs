@@ -1,0 +1,192 @@
+//! Sums the records of a window, in memory that does not grow with its length.
+//!
+//! Counters add up across restarts. A reboot, or a change in how the host is watched, starts a new
+//! *part*, which the rules judge on its own; so does a sum that has grown too large.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::{Cause, Report, Unchecked};
+use dropsleuth_core::text::{count, list};
+
+use super::findings;
+use super::timeline::Timeline;
+use super::{History, Query, Replayed, Window};
+use crate::activity::{Span, Totals};
+use crate::incidents::{Change, Incident};
+use crate::meter::Site;
+use crate::recorder::folder::SegmentFile;
+use crate::recorder::segment::Flaw;
+use crate::recorder::{Opening, Record};
+use crate::time::{self, MINUTE};
+
+/// Departed things and traced sites that one part may hold.
+const LARGEST_BACKLOG: usize = 4000;
+const MOST_LISTED: usize = 500;
+
+pub struct Replay {
+    query: Query,
+    opening: Option<Opening>,
+    totals: Totals,
+    /// What the current part has of the window.
+    span: Option<Span>,
+    report: Option<Report>,
+    timeline: Timeline,
+    incidents: BTreeMap<(u64, Site), Incident>,
+    changes: VecDeque<Change>,
+    damaged: Vec<String>,
+    first_us: u64,
+}
+
+impl Replay {
+    /// The record begins at `first_us`.
+    pub fn new(query: Query, first_us: u64) -> Self {
+        Self {
+            query,
+            opening: None,
+            totals: Totals::default(),
+            span: None,
+            report: None,
+            timeline: Timeline::new(query.since, query.until),
+            incidents: BTreeMap::new(),
+            changes: VecDeque::new(),
+            damaged: Vec::new(),
+            first_us,
+        }
+    }
+
+    pub fn take(&mut self, record: Record) {
+        if let Some(opening) = record.opening {
+            if self.opening.as_ref().is_some_and(|old| old.recording != opening.recording) {
+                self.end_part();
+                self.totals = Totals::default();
+            } else if self.span.is_none() {
+                self.totals = Totals::default();
+            }
+            self.opening = Some(*opening);
+            return self.totals.take_stock(record.activity);
+        }
+        record.incidents.into_iter().for_each(|incident| self.note_incident(incident));
+        if record.end_us > self.query.until {
+            return;
+        } else if record.end_us <= self.query.since {
+            // Traffic that was held back comes late, and must not disturb what is summed already.
+            return if self.span.is_none() {
+                self.totals.pass_over(record.activity)
+            } else {
+            };
+        }
+        if record.tick_us > 0 {
+            let start_us = record.end_us.saturating_sub(record.tick_us);
+            self.timeline.add(start_us, record.end_us, record.losses);
+            let span = self.span.get_or_insert(Span { start_us, ..Span::default() });
+            span.end_us = span.end_us.max(record.end_us);
+            span.took_us = span.took_us.max(record.took_us);
+            self.totals.settle();
+        }
+        let time_unix_s = time::seconds(record.end_us);
+        for what in record.changes {
+            self.changes.push_front(Change { time_unix_s, what });
+            self.changes.truncate(MOST_LISTED);
+        }
+        // A part ends only where trace and counters agree.
+        let is_sharp = record.activity.drops.iter().all(|(_, tally)| tally.while_reading == 0);
+        self.totals.add(record.activity);
+        if self.totals.backlog() > LARGEST_BACKLOG * if is_sharp { 1 } else { 2 } {
+            self.totals.forget_the_uneventful();
+            if self.totals.backlog() > LARGEST_BACKLOG * 3 / 4 {
+                self.end_part();
+                let inventory = std::mem::take(&mut self.totals).inventory();
+                self.totals.add(inventory);
+            }
+        }
+    }
+
+    fn note_incident(&mut self, mut incident: Incident) {
+        if incident.start_us() > self.query.until || incident.end_us() <= self.query.since {
+            return;
+        }
+        let key = (incident.start_us(), incident.site.clone());
+        // After a crash the agent goes on from an older count.
+        if let Some(known) = self.incidents.get(&key) {
+            incident.packets = incident.packets.max(known.packets);
+            incident.end_unix_s = incident.end_unix_s.max(known.end_unix_s);
+        }
+        self.incidents.insert(key, incident);
+        if self.incidents.len() > MOST_LISTED {
+            self.incidents.pop_first();
+        }
+    }
+
+    pub fn note_damage(&mut self, segment: &SegmentFile, flaw: &Flaw) {
+        let name = segment.path.file_name().unwrap_or_default().display();
+        self.damaged.push(format!("segment {name} {flaw}"));
+    }
+
+    pub fn present_state(&self) -> Option<Recording> {
+        Some(self.totals.recording(&self.opening.as_ref()?.recording, Span::default()))
+    }
+
+    fn end_part(&mut self) -> Option<Recording> {
+        let recording = self.totals.recording(&self.opening.as_ref()?.recording, self.span.take()?);
+        let part = dropsleuth_core::diagnose(&recording);
+        self.report = Some(match self.report.take() {
+            Some(earlier) => findings::join(earlier, part),
+            None => part,
+        });
+        Some(recording)
+    }
+
+    pub fn finish(mut self) -> Replayed {
+        let split_us =
+            self.report.as_ref().map(|_| self.span.map_or(self.query.until, |it| it.start_us));
+        let last_part = self.end_part();
+        let mut report = self.report.take().unwrap_or_default();
+        let ignored: &[Cause] = self.opening.as_ref().map_or(&[], |opening| &opening.ignored);
+        report.ignore(ignored);
+        let (window, series) = self.timeline.finish(ignored);
+        let window = Window { damaged: self.damaged, ..window };
+        if let Some(coverage) = &mut report.coverage {
+            coverage.seconds = Some(window.watched_s);
+        }
+        tell_gaps(&window, self.first_us, &mut report);
+
+        // Nothing goes on for an agent that has stopped.
+        let is_current = self.query.until + 2 * MINUTE < self.query.now
+            || window.gaps_unix_s.last().is_none_or(|gap| gap.1 < window.until_unix_s);
+        let incidents = self.incidents.into_values().rev();
+        let incidents =
+            incidents.map(|it| Incident { ongoing: it.ongoing && is_current, ..it }).collect();
+        let history = History { report, window, series, incidents, changes: self.changes.into() };
+        Replayed { history, last_part, split_us }
+    }
+}
+
+fn tell_gaps(window: &Window, first_us: u64, report: &mut Report) {
+    for damage in &window.damaged {
+        let needs = "an intact copy; what came before the flaw and all other segments were read";
+        report
+            .unchecked
+            .push(Unchecked::new(format!("part of the record, because {damage}"), needs));
+    }
+    let mut gaps: Vec<_> = window
+        .gaps_unix_s
+        .iter()
+        .map(|&(from, to)| (time::from_seconds(from), time::from_seconds(to)))
+        .collect();
+    if window.watched_s > 0.0 && gaps.first().is_some_and(|gap| gap.1 <= first_us + time::SECOND) {
+        report
+            .notes
+            .push(format!("The record begins at {} UTC.", time::readable(gaps.remove(0).1)));
+    }
+    if !gaps.is_empty() {
+        let total = gaps.iter().map(|(from, to)| to.saturating_sub(*from)).sum();
+        let starts = list(gaps.iter().map(|gap| time::readable(gap.0)), 3);
+        let what = format!(
+            "{} not on record, in {} from {starts} UTC",
+            time::span(total),
+            count(gaps.len() as u64, "gap")
+        );
+        report.unchecked.push(Unchecked::new(what, "the agent to be running and recording"));
+    }
+}

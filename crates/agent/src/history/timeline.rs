@@ -1,0 +1,96 @@
+//! When packets were lost in a window, and which times are not on record.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use dropsleuth_core::report::Cause;
+
+use super::{Series, Window};
+use crate::meter::{Losses, Site};
+use crate::time::{self, DAY, SECOND};
+
+const MOST_STEPS: u64 = 120;
+const STEPS_S: [u64; 15] = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600];
+/// Further sites share one series for each cause.
+const MOST_SERIES: usize = 200;
+/// Segment names and clocks are no more exact than this.
+const SHORTEST_GAP: u64 = SECOND / 10;
+
+pub struct Timeline {
+    since: u64,
+    until: u64,
+    first: u64,
+    step: u64,
+    steps: usize,
+    series: BTreeMap<Site, Vec<u64>>,
+    gaps: Vec<(u64, u64)>,
+    /// The end and the length of the latest tick.
+    reached: u64,
+    last_tick: u64,
+    watched: u64,
+}
+
+impl Timeline {
+    pub fn new(since: u64, until: u64) -> Self {
+        let least = (until - since).div_ceil(MOST_STEPS);
+        let round = STEPS_S.iter().map(|step| step * SECOND).find(|&step| step >= least);
+        let step = round.unwrap_or(least.next_multiple_of(DAY));
+        let first = since - since % step;
+        let steps = (until - first).div_ceil(step) as usize;
+        let (series, gaps) = Default::default();
+        Self {
+            since,
+            until,
+            first,
+            step,
+            steps,
+            series,
+            gaps,
+            reached: since,
+            last_tick: 0,
+            watched: 0,
+        }
+    }
+
+    /// A tick that ends in the window.
+    pub fn add(&mut self, start: u64, end: u64, losses: Losses) {
+        if start > self.reached + SHORTEST_GAP {
+            self.gaps.push((self.reached, start));
+        }
+        self.watched += end.saturating_sub(start.max(self.reached));
+        (self.reached, self.last_tick) = (self.reached.max(end), end - start);
+        let index = ((end - 1 - self.first) / self.step) as usize;
+        for (site, packets) in losses {
+            let has_room = self.series.len() < MOST_SERIES || self.series.contains_key(&site);
+            let site = if has_room { site } else { site.cause.into() };
+            let series = self.series.entry(site).or_insert_with(|| vec![0; self.steps]);
+            series[index] = series[index].saturating_add(packets);
+        }
+    }
+
+    pub fn finish(mut self, ignored: &[Cause]) -> (Window, Vec<Series>) {
+        // The tick that is under way is no gap.
+        let under_way = self.last_tick.saturating_mul(2).saturating_add(2 * SECOND);
+        if self.watched == 0 || self.until - self.reached > under_way {
+            self.gaps.push((self.reached, self.until));
+        }
+        let series = self.series.into_iter().filter(|(site, _)| !ignored.contains(&site.cause));
+        let mut series: Vec<_> = series.map(|(site, packets)| Series { site, packets }).collect();
+        series.sort_by_key(|series| (series.site.cause.may_be_intended(), Reverse(series.total())));
+        let window = Window {
+            since_unix_s: time::seconds(self.since),
+            until_unix_s: time::seconds(self.until),
+            watched_s: time::seconds(self.watched),
+            first_step_unix_s: time::seconds(self.first),
+            step_s: time::seconds(self.step),
+            steps: self.steps,
+            gaps_unix_s: self
+                .gaps
+                .iter()
+                .map(|&(from, to)| (time::seconds(from), time::seconds(to)))
+                .collect(),
+            damaged: Vec::new(),
+        };
+        (window, series)
+    }
+}

@@ -1,0 +1,307 @@
+//! The agent's numbers, and their Prometheus text form.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt::{Display, Write};
+use std::net::IpAddr;
+
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::Cause;
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::activity::{Activity, Follower, Thing};
+use crate::incidents::Kind;
+use crate::meter::{Losses, Site};
+use crate::time::{self, HOUR};
+
+/// Further sites share one series for each cause.
+const MOST_SITES: usize = 300;
+/// When there is no room, a site that has been quiet this long gives up its series.
+const IDLE: u64 = HOUR;
+const MOST_SCRAPERS: usize = 64;
+const MOST_DRIVERS: usize = 8;
+
+struct Series {
+    packets: u64,
+    /// The number of the first scrape that could have seen it.
+    born: u64,
+    last_loss_us: u64,
+}
+
+/// Values that are simply replaced with each tick.
+#[derive(Default)]
+pub struct Gauges {
+    pub devices: usize,
+    pub namespaces: usize,
+    pub unread_sources: usize,
+    pub last_tick_us: u64,
+    pub reading_us: u64,
+    pub recorder_bytes: u64,
+    pub is_recording: bool,
+    pub notification_failures: u64,
+    pub ongoing: BTreeMap<Cause, u64>,
+}
+
+#[derive(Default)]
+pub struct Metrics {
+    pub gauges: Gauges,
+    blank: Recording,
+    drivers: String,
+    started_us: u64,
+    ticks: u64,
+    trace_misses: u64,
+    lost: BTreeMap<Cause, u64>,
+    sites: BTreeMap<Site, Series>,
+    incidents: BTreeMap<&'static str, u64>,
+    /// Received and sent by devices; sent and resent by TCP.
+    traffic: [u64; 4],
+    scrapes: u64,
+    /// The number of each scraper's last scrape.
+    scrapers: HashMap<IpAddr, u64>,
+}
+
+impl Metrics {
+    pub fn new(blank: Recording, started_us: u64) -> Self {
+        Self { blank, started_us, ..Self::default() }
+    }
+
+    /// Those of hardware; on a host or in namespaces with none, those of the virtual devices.
+    pub fn note_drivers(&mut self, follower: &Follower) {
+        let of = |hardware: bool| -> BTreeSet<&str> {
+            let devices = follower.devices().map(|(_, device)| device);
+            let chosen = devices.filter(|device| device.kind.is_none() == hardware);
+            chosen.filter_map(|device| device.driver.as_deref()).collect()
+        };
+        let drivers = Some(of(true)).filter(|found| !found.is_empty()).unwrap_or_else(|| of(false));
+        self.drivers = drivers.into_iter().take(MOST_DRIVERS).collect::<Vec<_>>().join(",");
+    }
+
+    pub fn count_traffic(&mut self, activity: &Activity, follower: &Follower) {
+        self.trace_misses += activity.trace_misses;
+        // Virtual devices pass on what hardware has counted already.
+        let has_hardware = follower.devices().any(|(_, device)| device.kind.is_none());
+        let counts = |thing: &Thing| {
+            let device = follower.reading(thing).and_then(|entry| entry.device());
+            device.is_some_and(|device| !has_hardware || device.kind.is_none())
+        };
+        for (thing, entry) in &activity.things {
+            let packets = |name| if counts(thing) { entry.link_counter(name) } else { 0 };
+            let segments = |name| entry.protocol_counter(name);
+            let rises = [
+                packets("rx_packets"),
+                packets("tx_packets"),
+                segments("TcpOutSegs"),
+                segments("TcpRetransSegs"),
+            ];
+            self.traffic
+                .iter_mut()
+                .zip(rises)
+                .for_each(|(sum, rise)| *sum = sum.saturating_add(rise));
+        }
+    }
+
+    pub fn count_tick(&mut self, now_us: u64, losses: &Losses) {
+        self.ticks += 1;
+        for (site, packets) in losses {
+            let lost = self.lost.entry(site.cause).or_default();
+            *lost = lost.saturating_add(*packets);
+            let is_full =
+                |sites: &BTreeMap<_, _>| sites.len() >= MOST_SITES && !sites.contains_key(site);
+            if is_full(&self.sites) {
+                self.sites.retain(|_, series| now_us.abs_diff(series.last_loss_us) < IDLE);
+            }
+            let site = if is_full(&self.sites) { site.cause.into() } else { site.clone() };
+            let new = Series { packets: 0, born: self.scrapes + 1, last_loss_us: now_us };
+            let series = self.sites.entry(site).or_insert(new);
+            (series.packets, series.last_loss_us) =
+                (series.packets.saturating_add(*packets), now_us);
+        }
+    }
+
+    pub fn count_incident(&mut self, kind: Kind) {
+        *self.incidents.entry(kind.name()).or_default() += 1;
+    }
+
+    /// `increase` needs a sample from before a rise. So a `scraper` is shown each series of lost
+    /// packets at zero once, and its true value from the next scrape on.
+    pub fn render(&mut self, scraper: Option<IpAddr>) -> String {
+        let seen = scraper.map_or(u64::MAX, |address| self.note_scrape(address));
+        let mut out = Page(String::new());
+        let name = "lost_packets_total";
+        out.family(name, "Packets lost, by cause.");
+        for cause in Cause::ALL {
+            let packets = self.lost.get(cause).filter(|_| seen > 0).unwrap_or(&0);
+            out.sample(name, &[("cause", cause.name())], packets);
+        }
+        let name = "place_lost_packets_total";
+        out.family(name, "Packets lost, by cause and place.");
+        for (site, series) in &self.sites {
+            let [netns, device] = [&site.netns, &site.device].map(|it| it.as_deref().unwrap_or(""));
+            let labels = [("cause", site.cause.name()), ("netns", netns), ("device", device)];
+            out.sample(name, &labels, if series.born <= seen { series.packets } else { 0 });
+        }
+        let [received, sent, segments, resent] =
+            self.traffic.map(|sum| if seen > 0 { sum } else { 0 });
+        let name = "packets_total";
+        out.family(name, "Packets through hardware devices, or through all where there is none.");
+        out.sample(name, &[("direction", "receive")], received);
+        out.sample(name, &[("direction", "transmit")], sent);
+        out.single("tcp_segments_total", "TCP segments sent.", segments);
+        out.single("tcp_retransmitted_segments_total", "TCP segments sent again.", resent);
+        out.family("incidents_total", "Incidents begun, by kind.");
+        for kind in [Kind::New, Kind::Surge, Kind::Trickle].map(Kind::name) {
+            let begun = self.incidents.get(kind).filter(|_| seen > 0).unwrap_or(&0);
+            out.sample("incidents_total", &[("kind", kind)], begun);
+        }
+        out.family("ongoing_incidents", "Incidents that have not ended, by cause.");
+        for (cause, open) in &self.gauges.ongoing {
+            out.sample("ongoing_incidents", &[("cause", cause.name())], open);
+        }
+        self.render_agent(&mut out);
+        out.0
+    }
+
+    /// Gives the number of this scraper's previous scrape; zero for the very first.
+    fn note_scrape(&mut self, address: IpAddr) -> u64 {
+        self.scrapes += 1;
+        if self.scrapers.len() >= MOST_SCRAPERS && !self.scrapers.contains_key(&address) {
+            self.scrapers.clear();
+        }
+        // A stranger may be an old scraper at a new address, to which a zero would be a reset.
+        self.scrapers.insert(address, self.scrapes).unwrap_or(self.scrapes - 1)
+    }
+
+    fn render_agent(&self, out: &mut Page) {
+        let (host, gauges) = (&self.blank.host, &self.gauges);
+        let [name, kernel, os] =
+            [&host.name, &host.kernel, &host.os].map(|it| it.as_deref().unwrap_or(""));
+        let version = env!("CARGO_PKG_VERSION");
+        out.family("info", "The host, its kernel and NIC drivers, and the agent's version.");
+        let labels = [
+            ("host", name),
+            ("kernel", kernel),
+            ("os", os),
+            ("drivers", &self.drivers),
+            ("version", version),
+        ];
+        out.sample("info", &labels, 1);
+        out.single(
+            "tracing",
+            "Whether drops are traced, and not only counted.",
+            u8::from(self.blank.tracing.is_some()),
+        );
+        out.single(
+            "trace_misses_total",
+            "Freed buffers for which the kernel skipped the trace.",
+            self.trace_misses,
+        );
+        out.single("namespaces", "Network namespaces watched.", gauges.namespaces);
+        out.single("devices", "Devices watched.", gauges.devices);
+        out.single(
+            "unread_sources",
+            "Sources that the last reading could not read.",
+            gauges.unread_sources,
+        );
+        out.single("ticks_total", "Readings made.", self.ticks);
+        out.single(
+            "last_tick_timestamp_seconds",
+            "When the last reading ended.",
+            time::seconds(gauges.last_tick_us),
+        );
+        out.single(
+            "reading_duration_seconds",
+            "How long the last reading took.",
+            time::seconds(gauges.reading_us),
+        );
+        out.single(
+            "recorder_writable",
+            "Whether the disk took the last record.",
+            u8::from(gauges.is_recording),
+        );
+        out.single("recorder_size_bytes", "The size of the flight record.", gauges.recorder_bytes);
+        out.single(
+            "notification_failures_total",
+            "Failed tries to send an incident.",
+            gauges.notification_failures,
+        );
+        out.single("start_time_seconds", "When the agent started.", time::seconds(self.started_us));
+        let cpu = clock_gettime(ClockId::ProcessCPUTime);
+        let cpu = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;
+        out.single("cpu_seconds_total", "CPU time of the agent, without its BPF program.", cpu);
+        if let Some(bytes) = resident_bytes() {
+            out.single("resident_memory_bytes", "Memory of the agent.", bytes);
+        }
+    }
+}
+
+fn resident_bytes() -> Option<usize> {
+    let sizes = std::fs::read_to_string("/proc/self/statm").ok()?;
+    Some(sizes.split(' ').nth(1)?.parse::<usize>().ok()? * rustix::param::page_size())
+}
+
+struct Page(String);
+
+impl Page {
+    fn family(&mut self, name: &str, help: &str) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ =
+            writeln!(self.0, "# HELP dropsleuth_{name} {help}\n# TYPE dropsleuth_{name} {kind}");
+    }
+
+    fn sample(&mut self, name: &str, labels: &[(&str, &str)], value: impl Display) {
+        let label = |(name, value): &(&str, &str)| {
+            let value = value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+            format!("{name}=\"{value}\"")
+        };
+        let labels = labels.iter().map(label).collect::<Vec<_>>().join(",");
+        let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
+        let _ = writeln!(self.0, "dropsleuth_{name}{labels} {value}");
+    }
+
+    fn single(&mut self, name: &str, help: &str, value: impl Display) {
+        self.family(name, help);
+        self.sample(name, &[], value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lose(metrics: &mut Metrics, device: &str, packets: u64) {
+        let site = Site { cause: Cause::QdiscDrop, netns: None, device: Some(device.into()) };
+        metrics.count_tick(HOUR, &vec![(site, packets)]);
+    }
+
+    fn values(page: &str, family: &str) -> Vec<u64> {
+        let lines = page
+            .lines()
+            .filter(|line| line.starts_with(&format!("dropsleuth_{family}{{cause=\"qdisc")));
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn each_scraper_sees_a_zero_before_a_first_burst() {
+        let mut metrics = Metrics::default();
+        let [one, other] = [1, 2].map(|host| Some(IpAddr::from([10, 0, 0, host])));
+        lose(&mut metrics, "a", 7);
+        assert_eq!(values(&metrics.render(None), "place_lost_packets_total"), [7]);
+        assert_eq!(values(&metrics.render(one), "lost_packets_total"), [0]);
+        assert_eq!(values(&metrics.render(other), "place_lost_packets_total"), [7]);
+        lose(&mut metrics, "b", 400);
+        for expected in [[7, 0], [7, 400]] {
+            for scraper in [one, other] {
+                let page = metrics.render(scraper);
+                assert_eq!(values(&page, "place_lost_packets_total"), expected);
+                assert_eq!(values(&page, "lost_packets_total"), [407]);
+            }
+        }
+    }
+
+    #[test]
+    fn series_are_bounded_and_still_add_up() {
+        let mut metrics = Metrics::default();
+        (0..5000).for_each(|n| lose(&mut metrics, &format!("a\"\\\n{n}"), 3));
+        let places = values(&metrics.render(None), "place_lost_packets_total");
+        assert_eq!((places.len(), places.iter().sum()), (MOST_SITES + 1, 15_000));
+    }
+}

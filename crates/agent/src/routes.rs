@@ -1,0 +1,119 @@
+//! What the agent answers over HTTP, and to whom.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use ureq::http::StatusCode;
+use ureq::http::uri::Authority;
+
+use crate::daemon::{Hooks, Live, lock};
+use crate::history::{self, Query, Replayed};
+use crate::http::server::{Request, Response};
+use crate::time::{self, HOUR, Moment};
+
+pub struct Routes {
+    pub live: Arc<Live>,
+    pub folder: PathBuf,
+    pub hooks: Hooks,
+    /// Windows are read one at a time, so that memory stays bounded.
+    pub reading: Mutex<()>,
+}
+
+impl Routes {
+    pub fn answer(&self, request: &Request) -> Response {
+        if let Some(refusal) = self.refusal(request) {
+            return refusal;
+        }
+        match request.path.as_str() {
+            "/metrics" => {
+                let scraper = is_scraper(request).then_some(request.peer);
+                let page = lock(&self.live.metrics).render(scraper);
+                Response::ok("text/plain; version=0.0.4; charset=utf-8", page)
+            }
+            "/api/v1/report" => self.window(request, |replayed| {
+                Ok(Response::ok("application/json", serde_json::to_vec(&replayed.history)?))
+            }),
+            "/api/v1/recording" => self.window(request, |replayed| {
+                let mut bytes = Vec::new();
+                Ok(match replayed.recording() {
+                    Ok(recording) => {
+                        dropsleuth_core::format::write(&recording, &mut bytes)?;
+                        Response::ok("application/octet-stream", bytes)
+                    }
+                    Err(error) => Response::refusal(StatusCode::CONFLICT, error),
+                })
+            }),
+            "/" => self.window(request, |replayed| {
+                let page =
+                    Response::ok("text/html; charset=utf-8", (self.hooks.page)(&replayed.history));
+                Ok(page.with("Content-Security-Policy", "frame-ancestors 'none'"))
+            }),
+            _ => Response::refusal(
+                StatusCode::NOT_FOUND,
+                "there are /, /metrics, /api/v1/report and /api/v1/recording",
+            ),
+        }
+    }
+
+    fn refusal(&self, request: &Request) -> Option<Response> {
+        let Some(is_token) = &self.hooks.is_token else {
+            // A web page can point its own name at loopback, and would then read as a local user.
+            let is_local = |host: &str| {
+                host.parse::<Authority>()
+                    .is_ok_and(|host| crate::http::client::is_loopback(host.host()))
+            };
+            let reason =
+                "without a token, the agent answers only as localhost or a loopback address";
+            return (!request.header("host").is_none_or(is_local))
+                .then(|| Response::refusal(StatusCode::FORBIDDEN, reason));
+        };
+        let offered = request.header("authorization").and_then(offered_token);
+        (!offered.is_some_and(|offered| is_token(&offered))).then(|| {
+            let reason = "the token is missing or wrong: set DROPSLEUTH_TOKEN, or give it as a bearer token or a password";
+            Response::refusal(StatusCode::UNAUTHORIZED, reason)
+                .with("WWW-Authenticate", "Bearer realm=\"dropsleuth\"")
+                .with("WWW-Authenticate", "Basic realm=\"dropsleuth\", charset=\"UTF-8\"")
+        })
+    }
+
+    fn window(
+        &self,
+        request: &Request,
+        show: impl FnOnce(Replayed) -> anyhow::Result<Response>,
+    ) -> Response {
+        let moment = |name, default| {
+            let parsed = request.parameter(name).map_or(Ok(default), str::parse::<Moment>);
+            parsed.map_err(|error| anyhow::anyhow!("{name}: {error}"))
+        };
+        let query = moment("since", Moment::Ago(HOUR))
+            .and_then(|since| Query::new(since, moment("until", Moment::Ago(0))?, time::now()));
+        let query = match query {
+            Ok(query) => query,
+            Err(error) => return Response::refusal(StatusCode::BAD_REQUEST, error),
+        };
+        let _turn = lock(&self.reading);
+        let unwritten = lock(&self.live.unwritten).clone();
+        history::replay(&self.folder, query, unwritten).and_then(show).unwrap_or_else(|error| {
+            Response::refusal(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+        })
+    }
+}
+
+/// A bearer token, or the password that a browser asked its user for.
+fn offered_token(header: &str) -> Option<Vec<u8>> {
+    let (scheme, value) = header.trim().split_once(' ')?;
+    if scheme.eq_ignore_ascii_case("bearer") {
+        return Some(value.trim().into());
+    }
+    let pair = BASE64_STANDARD
+        .decode(value.trim())
+        .ok()
+        .filter(|_| scheme.eq_ignore_ascii_case("basic"))?;
+    Some(pair.splitn(2, |&byte| byte == b':').nth(1)?.to_vec())
+}
+
+/// Prometheus, VictoriaMetrics and the agents built on them all send this header.
+fn is_scraper(request: &Request) -> bool {
+    request.header("x-prometheus-scrape-timeout-seconds").is_some()
+}

@@ -1,0 +1,128 @@
+//! `dropsleuth history`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use dropsleuth_agent::config::{DEFAULT_PORT, DEFAULT_STATE_DIR};
+use dropsleuth_agent::history::{self, History, Query};
+use dropsleuth_agent::http::client::{self, Client, ClientOptions};
+use dropsleuth_agent::time::{self, Moment};
+use dropsleuth_core::model::Recording;
+
+use crate::files;
+use crate::output::{OutputArgs, Status, warn};
+use crate::render::history::Past;
+use crate::token::TokenArgs;
+use crate::window::parse_duration;
+
+/// Tell what was lost in a past window, from the agent's flight record
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  \
+    sudo dropsleuth history --since 12h\n  \
+    dropsleuth history --agent web-3:9742 --since '2026-03-01 14:00' --until '2026-03-01 14:30'\n  \
+    sudo dropsleuth history --since 20m --save outage.drops")]
+pub struct Args {
+    #[command(flatten)]
+    source: SourceArgs,
+
+    /// The start: how long ago (15m, 2h, 7d), or a time in UTC or with its offset
+    #[arg(long, value_name = "WHEN", default_value = "1h")]
+    since: Moment,
+
+    /// The end, written in the same way
+    #[arg(long, value_name = "WHEN", default_value = "now")]
+    until: Moment,
+
+    /// Save the window as a recording, for `dropsleuth analyze`
+    #[arg(long, value_name = "FILE", alias = "export")]
+    save: Option<PathBuf>,
+
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+/// Where the flight record is.
+#[derive(clap::Args)]
+pub struct SourceArgs {
+    /// Read the agent's folder [default: /var/lib/dropsleuth]
+    #[arg(long, value_name = "DIR", conflicts_with = "agent")]
+    pub state_dir: Option<PathBuf>,
+
+    /// Ask the agent at this address
+    #[arg(long, value_name = "URL", value_parser = |url: &str| client::base_url(url, DEFAULT_PORT))]
+    pub agent: Option<String>,
+
+    #[command(flatten)]
+    token: TokenArgs,
+
+    /// Trust the authority in this PEM file, and not the system's
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+
+    /// How long to wait for the agent
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    timeout: Duration,
+}
+
+pub enum Source {
+    Folder(PathBuf),
+    Agent(Box<Client>, String),
+}
+
+impl SourceArgs {
+    pub fn open(self) -> Result<Source> {
+        let Some(url) = self.agent else {
+            return Ok(Source::Folder(self.state_dir.unwrap_or(DEFAULT_STATE_DIR.into())));
+        };
+        let token = self.token.load()?.map(|token| token.expose().to_owned());
+        let options = ClientOptions {
+            timeout: self.timeout,
+            token,
+            ca_file: self.ca_file,
+            ..Default::default()
+        };
+        Ok(Source::Agent(Box::new(Client::new(options)?), url))
+    }
+}
+
+impl Source {
+    pub fn history(&self, since: Moment, until: Moment) -> Result<History> {
+        match self {
+            Source::Folder(folder) => {
+                Ok(history::read(folder, Query::new(since, until, time::now())?)?.history)
+            }
+            Source::Agent(client, url) => history::fetch(client, url, since, until)
+                .with_context(|| format!("cannot ask the agent at {url}")),
+        }
+    }
+
+    fn recording(&self, since: Moment, until: Moment) -> Result<Recording> {
+        match self {
+            Source::Folder(folder) => {
+                history::read(folder, Query::new(since, until, time::now())?)?.recording()
+            }
+            Source::Agent(client, url) => history::fetch_recording(client, url, since, until),
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    args.output.check()?;
+    args.save.as_deref().map(files::check_writable).transpose()?;
+    let source = args.source.open()?;
+    let mut history = source.history(args.since, args.until)?;
+    history.window.damaged.iter().for_each(|damage| warn(damage));
+    history.series.retain(|series| !args.output.ignore.contains(&series.site.cause));
+    history.incidents.retain(|incident| !args.output.ignore.contains(&incident.site.cause));
+    let past = Past { history: &history, all: args.output.all };
+    let status = args.output.emit(history.report.clone(), &[&past])?;
+    if let Some(path) = args.save {
+        let window = &history.window;
+        let [since, until] =
+            [window.since_unix_s, window.until_unix_s].map(|it| Moment::At(time::from_seconds(it)));
+        let recording = source.recording(since, until).context("cannot save the window")?;
+        files::save_recording(&path, &recording)?;
+    }
+    Ok(status)
+}

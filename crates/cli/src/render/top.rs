@@ -1,0 +1,97 @@
+//! One frame of `top`.
+
+use dropsleuth_agent::Site;
+use dropsleuth_agent::history::{History, Series};
+use dropsleuth_agent::time;
+use dropsleuth_core::text::{count, number};
+
+use super::history::spark;
+use super::terminal::{Align, BOLD, COMMAND, DIM, GOOD, PLAIN, RISK, Terminal};
+use super::wording;
+
+const SPARK_WIDTH: usize = 20;
+/// The rate is that of this many of the last whole steps.
+const RATE_STEPS: usize = 3;
+/// Lines kept for the heading and the chosen row's finding.
+const OTHER_LINES: usize = 14;
+
+pub fn frame(
+    history: &History,
+    chosen: Option<usize>,
+    trouble: Option<&str>,
+    rows: usize,
+) -> String {
+    let (mut out, window, report) = (Terminal::new(), &history.window, &history.report);
+    let coverage = report.coverage.as_ref().map(wording::coverage).unwrap_or_default();
+    let clock = time::readable(time::from_seconds(window.until_unix_s)) + " UTC";
+    out.spread(&[(BOLD, "dropsleuth top")], (DIM, &clock));
+    out.line(&[(DIM, &coverage)]);
+    if let Some(trouble) = trouble {
+        out.paragraph((RISK, "Stale  "), (PLAIN, trouble));
+    }
+    out.gap();
+    let span = time::span(time::from_seconds(window.until_unix_s - window.since_unix_s));
+    let room = rows.saturating_sub(OTHER_LINES).max(3);
+    let skipped = (chosen.unwrap_or(0) + 1).saturating_sub(room);
+    let row = |(index, series): (usize, &Series)| {
+        vec![
+            if chosen == Some(index) { ">" } else { "" }.to_owned(),
+            rate(series, window.step_s),
+            number(series.total()),
+            spark(&series.packets, SPARK_WIDTH),
+            series.site.cause.to_string(),
+            series.site.place(),
+        ]
+    };
+    if history.series.is_empty() && !report.has_loss() {
+        out.line(&[(GOOD, wording::all_clear(report))]);
+    } else {
+        let (left, right) = (Align::Left, Align::Right);
+        let last = format!("Last {span}");
+        let columns = [
+            ("", left),
+            ("Now/s", right),
+            ("Lost", right),
+            (&last[..], left),
+            ("Cause", left),
+            ("Place", left),
+        ];
+        out.table(&columns, history.series.iter().enumerate().skip(skipped).take(room).map(row));
+    }
+    if let Some(more @ 1..) = history.series.len().checked_sub(skipped.saturating_add(room)) {
+        out.line(&[(DIM, &format!("   and {more} more"))]);
+    }
+    out.gap();
+    let site = history.series.get(chosen.unwrap_or(0)).map(|series| &series.site);
+    let at_site = report.losses().find(|finding| Some(&Site::of(finding)) == site);
+    let of_cause = || report.losses().find(|it| site.is_none_or(|site| site.cause == it.cause));
+    if let Some(finding) = at_site.or_else(of_cause) {
+        out.paragraph((PLAIN, ""), (PLAIN, &finding.summary));
+        if let Some(remedy) = finding.remedies.first() {
+            out.paragraph((GOOD, "Fix   "), (PLAIN, &remedy.text));
+            remedy.command.iter().for_each(|it| out.line(&[(PLAIN, "        "), (COMMAND, it)]));
+        }
+        out.gap();
+    }
+    if let Some(gap) = report.unchecked.first() {
+        let more = report.unchecked.len() as u64 - 1;
+        let more =
+            if more > 0 { format!(" (and {})", count(more, "other")) } else { String::new() };
+        out.paragraph(
+            (RISK, "Not checked  "),
+            (PLAIN, &format!("{}: needs {}{more}", gap.what, gap.needs)),
+        );
+    }
+    if chosen.is_some() {
+        out.line(&[(DIM, "up, down: choose a row   q: quit with a report")]);
+    }
+    out.finish()
+}
+
+fn rate(series: &Series, step_s: f64) -> String {
+    let last = series.packets.iter().rev().skip(1).take(RATE_STEPS);
+    match last.map(|&packets| packets as f64).sum::<f64>() / (RATE_STEPS as f64 * step_s) {
+        rate if rate > 0.0 && rate < 10.0 => format!("{rate:.1}"),
+        rate => number(rate.round() as u64),
+    }
+}
