@@ -98,6 +98,16 @@ fn checksums_are_wrong_only_when_finished_and_whole() {
 }
 
 #[test]
+fn the_headers_of_arp_in_a_tunnel_are_enough_to_tell_it_from_a_cut_packet() {
+    let mut frame = DATAGRAM.frame(&[Wrap::Vxlan]);
+    frame[62..64].copy_from_slice(&[8, 6]);
+    let (decoder, len) = (Decoder::default(), frame.len() as u32);
+    frame.truncate(decoder.headers_len(LinkType::ETHERNET, &frame, len));
+    assert_eq!(frame.len(), 50 + 14 + 28);
+    assert_eq!(decoder.decode(LinkType::ETHERNET, &frame, len).err(), Some(Undecoded::NotIp));
+}
+
+#[test]
 fn a_tunnel_on_another_port_opens_when_named() {
     let mut frame = DATAGRAM.frame(&[Wrap::Vxlan]);
     frame[36..38].copy_from_slice(&9999_u16.to_be_bytes());

@@ -23,8 +23,6 @@ const LINGER: Duration = Duration::from_millis(150);
 /// Enough for the headers of two tunnels over IPv6.
 const HEADERS: u32 = 384;
 const WHOLE: u32 = 262_144;
-/// What is kept of a frame that is not IP: all of an ARP message.
-const NOT_IP: usize = 42;
 
 /// Record several points of a path at once, and find the hop where packets vanish
 ///
@@ -122,7 +120,10 @@ impl<'a> Recorder<'a> {
         if self.full_at.is_some() || !self.args.filter.as_ref().is_none_or(wanted) {
             return Ok(());
         }
-        let headers = packet.map_or(NOT_IP, |packet| packet.payload_at as usize);
+        let headers = match packet {
+            Some(packet) => packet.payload_at as usize,
+            None => self.decoder.headers_len(self.link, data, wire_len),
+        };
         let data = if self.args.payload { data } else { &data[..headers.min(data.len())] };
         if self.writer.bytes_written() + data.len() as u64 + OVERHEAD > self.args.max_size {
             self.full_at = Some(time);

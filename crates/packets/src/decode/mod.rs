@@ -175,6 +175,15 @@ impl Decoder {
         self.decode_into(link, data, wire_len, &mut packet).map(|()| packet)
     }
 
+    /// How many bytes of the frame are headers, down to the innermost that is known.
+    pub fn headers_len(&self, link: LinkType, data: &[u8], wire_len: u32) -> usize {
+        let mut packet = Packet::default();
+        match self.decode_into(link, data, wire_len, &mut packet) {
+            Err(Undecoded::Cut { .. }) => data.len(),
+            _ => data.len().min(packet.payload_at as usize),
+        }
+    }
+
     /// Spares the hot loops a copy of each packet.
     #[inline]
     pub(crate) fn decode_into(
@@ -210,7 +219,11 @@ impl Decoder {
                     0x21 | 0x57 => Next::Ip,
                     _ => return Err(Undecoded::NotIp),
                 },
-                Next::EtherType(_) => return Err(Undecoded::NotIp),
+                Next::EtherType(kind) => {
+                    // An ARP message is all header.
+                    walk.packet.payload_at = walk.at as u32 + if kind == 0x0806 { 28 } else { 0 };
+                    return Err(Undecoded::NotIp);
+                }
                 Next::Done => return Ok(()),
             };
         }

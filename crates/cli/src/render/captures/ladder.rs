@@ -4,7 +4,7 @@ use dropsleuth_packets::summary::{Capture, Fate, Rung, Seen};
 use maud::{Markup, html};
 
 const WIDTH: usize = 940;
-const LEFT: usize = 270;
+const LEFT: usize = 290;
 const RIGHT: usize = 90;
 const TOP: usize = 44;
 const PITCH: usize = 22;
@@ -53,8 +53,8 @@ fn draw_rung(rung: &Rung, step: usize) -> Markup {
     };
     let failed = matches!(rung.fate, Fate::Lost | Fate::Corrupted);
     html! {
-        text x="76" y="4" text-anchor="end" { (format!("{:.3} ms", rung.seconds * 1e3)) }
-        text x="88" y="4" style=[failed.then_some("fill:var(--loss)")] { (rung.label) }
+        text x="92" y="4" text-anchor="end" { (format!("{:.3} ms", rung.seconds * 1e3)) }
+        text x="104" y="4" style=[failed.then_some("fill:var(--loss)")] { (rung.label) }
         @for pair in stops.windows(2) {
             @let (from, to, stroke) = (pair[0].0, pair[1].0, colour(&pair[1].1));
             @let (tip, tail) = (onward(from, from.abs_diff(to) - 5), onward(from, from.abs_diff(to).saturating_sub(13)));
