@@ -1,9 +1,11 @@
 //! Every touch of the kernel, and all `unsafe` code.
 
+pub mod branch;
 pub mod capture;
 pub mod collect;
 pub mod netlink;
 pub mod netns;
 pub mod rig;
+pub mod stream;
 pub mod trace;
 pub mod watch;

@@ -9,6 +9,7 @@ mod history;
 mod lab;
 mod pcap;
 mod top;
+mod trace;
 
 use anyhow::Result;
 
@@ -18,6 +19,7 @@ use crate::output::Status;
 pub enum Command {
     Diagnose(diagnose::Args),
     Analyze(analyze::Args),
+    Trace(trace::Args),
     Pcap(pcap::Args),
     Capture(capture::Args),
     Explain(explain::Args),
@@ -32,6 +34,7 @@ impl Command {
         match self {
             Command::Diagnose(args) => diagnose::run(args),
             Command::Analyze(args) => analyze::run(args),
+            Command::Trace(args) => trace::run(args),
             Command::Pcap(args) => pcap::run(args),
             Command::Capture(args) => capture::run(args),
             Command::Explain(args) => explain::run(args),

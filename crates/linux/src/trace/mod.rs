@@ -3,8 +3,8 @@
 mod counts;
 mod layout;
 mod program;
-mod reasons;
-mod symbols;
+pub(crate) mod reasons;
+pub(crate) mod symbols;
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
@@ -83,9 +83,7 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn attach(options: &TraceOptions) -> Result<Self, TraceError> {
-        if env::var_os("DROPSLEUTH_BPF_LOG").is_none() {
-            libbpf_rs::set_print(None);
-        }
+        quieten_libbpf();
         if !is_privileged() {
             return Err(TraceError::Unprivileged);
         }
@@ -207,7 +205,13 @@ impl Tracer {
     }
 }
 
-fn is_privileged() -> bool {
+pub(crate) fn quieten_libbpf() {
+    if env::var_os("DROPSLEUTH_BPF_LOG").is_none() {
+        libbpf_rs::set_print(None);
+    }
+}
+
+pub(crate) fn is_privileged() -> bool {
     capabilities(None).is_ok_and(|sets| {
         sets.effective.contains(CapabilitySet::SYS_ADMIN)
             || sets.effective.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)

@@ -32,6 +32,11 @@ impl Reasons {
         !self.built_in.is_empty()
     }
 
+    /// Every name, those of the loaded modules too.
+    pub fn all(&self) -> Vec<String> {
+        self.built_in.values().cloned().chain(names_in_modules().into_values()).collect()
+    }
+
     /// False for the values that say that the buffer was put to use.
     pub fn is_drop(&self, reason: u32) -> bool {
         let name = self.built_in.get(&reason).map(String::as_str);

@@ -1,0 +1,91 @@
+//! Saves dropped packets.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use dropsleuth_linux::stream::Dropped;
+use dropsleuth_packets::file::{LinkType, Writer};
+
+use super::lines;
+
+/// Grows by whole packets, so that it can be read while it is written, and after `kill -9`.
+pub struct DropFile {
+    pub path: PathBuf,
+    pub packets: u64,
+    file: File,
+    pending: Pending,
+    writer: Writer<Pending>,
+    interfaces: BTreeMap<String, u32>,
+    snap_length: u32,
+}
+
+#[derive(Clone, Default)]
+struct Pending(Rc<RefCell<Vec<u8>>>);
+
+impl Write for Pending {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.borrow_mut().write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl DropFile {
+    pub fn create(path: &Path, snap_length: u32) -> Result<Self> {
+        // Packets hold other people's data.
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        let pending = Pending::default();
+        let mut created = Self {
+            path: path.to_owned(),
+            packets: 0,
+            file: file.with_context(|| format!("cannot write {}", path.display()))?,
+            writer: Writer::new(pending.clone())?,
+            pending,
+            interfaces: BTreeMap::new(),
+            snap_length,
+        };
+        // Some readers refuse a file without an interface, which one without drops would be.
+        created.interface(String::new())?;
+        created.save([])?;
+        Ok(created)
+    }
+
+    pub fn save<'a>(&mut self, drops: impl IntoIterator<Item = &'a Dropped>) -> Result<()> {
+        let mut added = 0;
+        for drop in drops.into_iter().filter(|drop| !drop.frame.bytes.is_empty()) {
+            let interface = self.interface(lines::location(&drop.location))?;
+            let bytes = &drop.frame.bytes[..drop.frame.bytes.len().min(self.snap_length as usize)];
+            let comment = lines::comment(drop);
+            self.writer.packet(
+                interface,
+                drop.time_unix_ns,
+                drop.frame.length,
+                bytes,
+                Some(&comment),
+            )?;
+            added += 1;
+        }
+        let written = self.file.write_all(&self.pending.0.take());
+        written.with_context(|| format!("cannot write {}", self.path.display()))?;
+        self.packets += added;
+        Ok(())
+    }
+
+    fn interface(&mut self, name: String) -> io::Result<u32> {
+        if let Some(number) = self.interfaces.get(&name) {
+            return Ok(*number);
+        }
+        let shown = if name.is_empty() { "unknown" } else { &name };
+        let number = self.writer.interface(shown, LinkType::ETHERNET, self.snap_length)?;
+        self.interfaces.insert(name, number);
+        Ok(number)
+    }
+}

@@ -1,0 +1,261 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+// Describes one packet to the live stream. stream/layout.rs mirrors the structs.
+#pragma once
+
+#include "packet.h"
+
+enum { MAX_CHOICES = 8, MAX_SNAP = 9216, STACK_BYTES = 32 * 8, MAX_NESTING = 4 };
+enum { ETHERTYPE_VLAN = 0x8100, ETHERTYPE_QINQ = 0x88a8, NO_MAC_HEADER = 0xffff };
+enum { TO_ONE, TO_GROUP, TO_OTHER_HOST };
+
+// IPv4 addresses are mapped into IPv6.
+struct address {
+	u32 words[4];
+};
+
+struct settings {
+	u64 interval_ns, burst_ns; // one sample for each interval, with this much saved up
+	struct address hosts[MAX_CHOICES], masks[MAX_CHOICES];
+	u16 ports[MAX_CHOICES], vxlan_ports[MAX_CHOICES], geneve_ports[MAX_CHOICES];
+	u8 protocols[MAX_CHOICES];
+	u32 host_count, port_count, protocol_count;
+	u32 filter_netns, filter_devices, withhold_reasons;
+	u32 snap_length, stack_bytes, full_percent, padding;
+};
+
+// Constant by the time the verifier runs, which therefore skips the filters that are not in use.
+const volatile struct settings settings SEC(".rodata.settings");
+
+struct kind {
+	u64 location;
+	u32 reason, netns, ifindex;
+	u16 ethertype;
+	u8 ip_protocol, audience;
+};
+
+struct record {
+	u64 time, buffer, started; // the last two name a followed packet
+	struct kind kind;
+	char device[16];
+	struct address source, destination; // of the outermost IP header
+	u32 cpu, length, segments;
+	u32 socket, queued, limit, true_size;
+	u16 port;
+	u8 step, has_ethernet;
+};
+
+struct sighting {
+	struct record record;
+	u8 payload[STACK_BYTES + MAX_SNAP]; // the stack if it is wanted, then the frame
+	struct packet outer, inner;
+	struct address source, destination;
+	u32 start; // of the frame, from the buffer's head
+	u32 next_layer;
+	u8 host_matches, port_matches, protocol_matches, is_wanted;
+};
+
+#define MAP(name, kind, entries, key_type, value_type) \
+	struct {                                       \
+		__uint(type, kind);                    \
+		__uint(max_entries, entries);          \
+		__uint(key_size, sizeof(key_type));    \
+		__uint(value_size, sizeof(value_type)); \
+	} name SEC(".maps")
+
+struct {
+	__uint(type, MAP_RINGBUF);
+	__uint(max_entries, 4096); // set by user space
+} records SEC(".maps");
+
+// One tracepoint can interrupt another, so each CPU has several.
+MAP(sightings, MAP_PERCPU_ARRAY, MAX_NESTING, u32, struct sighting);
+
+struct cpu_state {
+	u32 depth;
+	u32 followed_in_poll;
+};
+
+MAP(cpu_states, MAP_PERCPU_ARRAY, 1, u32, struct cpu_state);
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct sk_buff___framed {
+	u16 mac_header;
+};
+
+struct sk_buff_head___queueing {
+	struct sk_buff *prev;
+};
+
+struct sock___queueing {
+	struct sk_buff_head___queueing sk_receive_queue;
+};
+#pragma clang attribute pop
+
+static __always_inline void *element(void *map, u32 index)
+{
+	return bpf_map_lookup_elem(map, &index);
+}
+
+// Runs `work`, in which `sighting` is this program's to use.
+#define WITH_SIGHTING(work)                                                                    \
+	do {                                                                                   \
+		struct cpu_state *cpu = element(&cpu_states, 0);                               \
+		if (!cpu)                                                                      \
+			break;                                                                 \
+		struct sighting *sighting = element(&sightings, cpu->depth++ % MAX_NESTING);   \
+		barrier();                                                                     \
+		if (sighting)                                                                  \
+			work;                                                                  \
+		barrier();                                                                     \
+		cpu->depth--;                                                                  \
+	} while (0)
+
+// Zero beyond the buffer's linear part.
+static __always_inline u16 be16_at(const struct packet *packet, u32 offset)
+{
+	u16 value = 0;
+	if (offset + sizeof(value) <= packet->tail)
+		bpf_probe_read_kernel(&value, sizeof(value), packet->head + offset);
+	return bpf_ntohs(value);
+}
+
+static __always_inline void parse_ip_at(struct packet *packet, u32 offset)
+{
+	packet->network = offset;
+	packet->transport = packet->version = packet->protocol = packet->fragment = 0;
+	if (offset + sizeof(struct ipv4_header) > packet->tail)
+		return;
+	copy_ip_header(packet, false);
+	u8 version = packet->ip.v4.version_and_length >> 4;
+	if (version == 4)
+		parse_ipv4(packet);
+	else if (version == 6 && offset + sizeof(struct ipv6_header) <= packet->tail)
+		parse_ipv6(packet);
+	barrier();
+}
+
+static __always_inline void read_addresses(const struct packet *packet, struct address *source,
+					   struct address *destination)
+{
+	*source = *destination = (struct address){};
+	if (packet->version == 6) {
+		__builtin_memcpy(source, packet->ip.v6.source, 16);
+		__builtin_memcpy(destination, packet->ip.v6.destination, 16);
+	} else if (packet->version == 4) {
+		source->words[2] = destination->words[2] = bpf_htonl(0xffff);
+		__builtin_memcpy(&source->words[3], packet->ip.v4.source, 4);
+		__builtin_memcpy(&destination->words[3], packet->ip.v4.destination, 4);
+	}
+	barrier();
+}
+
+// Notes the namespace and the device, which is all that the cheapest filters need.
+static __always_inline void find_place(struct record *record, struct sk_buff *skb, struct sock *sk)
+{
+	struct net_device *dev = device_of(skb, false);
+	*record = (struct record){};
+	record->kind.netns = netns_of(dev, sk, false);
+	record->kind.ethertype = bpf_ntohs(BPF_CORE_READ(skb, protocol));
+	record->kind.ifindex = dev ? BPF_CORE_READ(dev, ifindex) : BPF_CORE_READ(skb, skb_iif);
+	if (dev) {
+		BPF_CORE_READ_STR_INTO(&record->device, dev, name);
+		bool is_switched = record->kind.ifindex != BPF_CORE_READ(skb, skb_iif) ||
+				   BPF_CORE_READ_BITFIELD_PROBED(dev, priv_flags) &
+					   (IFF_BRIDGE_PORT | IFF_OVS_DATAPATH);
+		if (!is_switched && BPF_CORE_READ_BITFIELD_PROBED(skb, pkt_type) == PACKET_OTHERHOST)
+			record->kind.audience = TO_OTHER_HOST;
+	} else if (sk) {
+		u16 family = BPF_CORE_READ(sk, __sk_common.skc_family);
+		if (family == AF_UNIX || family == AF_NETLINK)
+			record->kind.ethertype = 0;
+	}
+	barrier();
+}
+
+// Finds where the frame and its outermost IP header start.
+static __always_inline void find_headers(struct sighting *sighting, struct sk_buff *skb)
+{
+	struct packet *packet = &sighting->outer;
+	struct record *record = &sighting->record;
+	packet->head = BPF_CORE_READ(skb, head);
+	packet->data = BPF_CORE_READ(skb, data) - packet->head;
+	packet->tail = BPF_CORE_READ(skb, tail);
+	u32 mac = BPF_CORE_READ((struct sk_buff___framed *)skb, mac_header);
+	// Drivers hand frames over before anyone has set their network header.
+	u32 network = packet->data == mac + ETHERNET_LENGTH ? packet->data :
+							      BPF_CORE_READ(skb, network_header);
+	u32 link_length = network - mac;
+	record->has_ethernet = mac != NO_MAC_HEADER && (link_length == ETHERNET_LENGTH ||
+							link_length == 18 || link_length == 22);
+	sighting->start = record->has_ethernet ? mac : network;
+	packet->network = network;
+	barrier();
+
+	u16 type = record->kind.ethertype;
+	if (type == ETHERTYPE_VLAN || type == ETHERTYPE_QINQ) {
+		if (packet->network == sighting->start + ETHERNET_LENGTH)
+			packet->network += 4;
+		type = be16_at(packet, packet->network - 2);
+	}
+	if (type == ETHERTYPE_IPV4 || type == ETHERTYPE_IPV6)
+		parse_ip_at(packet, packet->network);
+	else
+		packet->transport = packet->version = packet->protocol = packet->fragment = 0;
+	barrier();
+	read_addresses(packet, &record->source, &record->destination);
+	record->kind.ip_protocol = packet->protocol;
+	u8 class = BPF_CORE_READ_BITFIELD_PROBED(skb, pkt_type);
+	if (class == PACKET_BROADCAST || class == PACKET_MULTICAST || class == PACKET_LOOPBACK ||
+	    is_to_ip_group(packet) || (record->has_ethernet && be16_at(packet, sighting->start) & 0x100))
+		record->kind.audience = TO_GROUP;
+	barrier();
+}
+
+static __always_inline void describe_queue(struct record *record, struct sock *sk)
+{
+	record->socket = inode_of(sk, false);
+	if (BPF_CORE_READ(sk, __sk_common.skc_state) != TCP_LISTEN) {
+		record->queued = BPF_CORE_READ(sk, sk_backlog.rmem_alloc.counter);
+		record->limit = BPF_CORE_READ(sk, sk_rcvbuf);
+	}
+}
+
+// NULL if the socket's receive queue is empty.
+static __always_inline struct sk_buff *newest_in_queue(struct sock *sk)
+{
+	struct sk_buff_head___queueing *queue = &((struct sock___queueing *)sk)->sk_receive_queue;
+	struct sk_buff *newest = BPF_CORE_READ(queue, prev);
+	return newest == (void *)queue ? NULL : newest;
+}
+
+// Lets one sample pass for each interval. Racing CPUs let a few more through, which is harmless.
+static __always_inline bool may_sample(u64 *paid_until, u64 now)
+{
+	u64 from = *paid_until > now ? *paid_until : now;
+	if (from - now >= settings.burst_ns)
+		return false;
+	*paid_until = from + settings.interval_ns;
+	return true;
+}
+
+// Sends the record with up to `most` bytes of the frame, which go after `skip` bytes of payload.
+static __always_inline bool send(struct sighting *sighting, struct sk_buff *skb, u64 skip, u64 most)
+{
+	struct record *record = &sighting->record;
+	const struct packet *packet = &sighting->outer;
+	u64 size = 0;
+	record->cpu = bpf_get_smp_processor_id();
+	record->true_size = BPF_CORE_READ(skb, truesize);
+	// What local sockets carry is none of our business.
+	if (record->kind.ethertype && sighting->start < packet->tail) {
+		record->length = packet->data + BPF_CORE_READ(skb, len) - sighting->start;
+		size = packet->tail - sighting->start;
+	}
+	if (size > most)
+		size = most;
+	barrier_var(size);
+	if (size > MAX_SNAP || skip > STACK_BYTES)
+		return false;
+	bpf_probe_read_kernel(sighting->payload + skip, size, packet->head + sighting->start);
+	return !bpf_ringbuf_output(&records, record, sizeof(*record) + skip + size, 0);
+}

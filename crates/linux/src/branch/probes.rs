@@ -1,0 +1,95 @@
+//! Kprobes on jump instructions.
+//!
+//! They are made with `perf_event_open`, never through tracefs, so they end with this process.
+
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::{fs, io, thread};
+
+use anyhow::{Context, Result};
+use bytemuck::{bytes_of, pod_read_unaligned};
+use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, ObjectBuilder};
+use libbpf_sys as sys;
+
+use super::flow::Fork;
+
+const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/branch.bpf.o"));
+const CLOSE_ON_EXEC: libc::c_ulong = 8;
+
+/// `struct jump` of `bpf/branch.bpf.c`: taken, not taken, and the truth table.
+type Jump = [u64; 3];
+
+pub struct Probes {
+    links: Vec<Link>,
+    jumps: MapHandle,
+}
+
+/// The number by which `perf_event_open` knows kprobes, if this kernel has them.
+pub fn kprobe_type() -> Option<u32> {
+    fs::read_to_string("/sys/bus/event_source/devices/kprobe/type").ok()?.trim().parse().ok()
+}
+
+impl Probes {
+    /// Also gives the jumps that the kernel would not probe.
+    pub fn attach(kprobe_type: u32, forks: &[Fork]) -> Result<(Self, Vec<(u64, io::Error)>)> {
+        let mut object = ObjectBuilder::default().name("dropsleuth")?.open_memory(OBJECT)?;
+        for mut map in object.maps_mut().filter(|map| map.name() == "jumps") {
+            map.set_max_entries(forks.len().max(1) as u32)?;
+        }
+        let object = object.load()?;
+        let jumps = object.maps().find(|map| map.name() == "jumps").context("no map")?;
+        let program = object.progs_mut().next().context("no program")?;
+        let mut probes = Self { links: Vec::new(), jumps: MapHandle::try_from(&jumps)? };
+        let (cpus, mut refused) = (libbpf_rs::num_possible_cpus()?, Vec::new());
+        for fork in forks {
+            let jump: Jump = [0, 0, fork.truth_table.into()];
+            let values = vec![bytes_of(&jump).to_vec(); cpus];
+            jumps.update_percpu(bytes_of(&fork.address), &values, MapFlags::ANY)?;
+            match open_kprobe(kprobe_type, fork.address) {
+                Ok(event) => {
+                    probes.links.push(program.attach_perf_event(event.as_raw_fd())?);
+                    // The link closes it.
+                    let _ = event.into_raw_fd();
+                }
+                Err(error) => refused.push((fork.address, error)),
+            }
+        }
+        Ok((probes, refused))
+    }
+
+    /// How often the jump was taken, and how often not.
+    pub fn counts(&self, address: u64) -> (u64, u64) {
+        let per_cpu = self.jumps.lookup_percpu(bytes_of(&address), MapFlags::ANY);
+        let jumps = per_cpu.ok().flatten().unwrap_or_default();
+        let jumps = jumps.iter().map(|bytes| pod_read_unaligned::<Jump>(bytes));
+        jumps.fold((0, 0), |sum, jump| (sum.0 + jump[0], sum.1 + jump[1]))
+    }
+}
+
+impl Drop for Probes {
+    fn drop(&mut self) {
+        // Removing a probe waits for all CPUs several times; some of that can be done at once.
+        thread::scope(|scope| {
+            for link in self.links.drain(..) {
+                let _ = thread::Builder::new().spawn_scoped(scope, || drop(link));
+            }
+        });
+    }
+}
+
+#[allow(unsafe_code)]
+fn open_kprobe(kprobe_type: u32, address: u64) -> io::Result<OwnedFd> {
+    let mut event = sys::perf_event_attr { type_: kprobe_type, ..Default::default() };
+    event.size = size_of_val(&event) as u32;
+    // By address, since names are not unique. The program runs on every CPU, whichever is given.
+    event.__bindgen_anon_4.kprobe_addr = address;
+    let (any_process, cpu, no_group) = (-1, 0, -1);
+    // SAFETY: `event` is as long as it says, and points to nothing.
+    let fd = unsafe {
+        libc::syscall(libc::SYS_perf_event_open, &event, any_process, cpu, no_group, CLOSE_ON_EXEC)
+    };
+    if fd < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call returned a new descriptor that nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
