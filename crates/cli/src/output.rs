@@ -65,11 +65,7 @@ impl OutputArgs {
     pub fn emit(&self, mut report: Report, sections: &[&dyn Section]) -> Result<Status> {
         report.ignore(&self.ignore);
         if self.json {
-            let mut json = serde_json::to_value(&report)?;
-            for (key, value) in sections.iter().flat_map(|section| section.json()) {
-                json[key] = value;
-            }
-            print_json(&json)?;
+            print_json(&report_json(&report, sections)?)?;
         } else {
             print(&render::report::text(&report, sections, self.all))?;
         }
@@ -79,6 +75,15 @@ impl OutputArgs {
         }
         Ok(if report.has_loss() { Status::LossFound } else { Status::Done })
     }
+}
+
+/// What `--json` prints.
+pub fn report_json(report: &Report, sections: &[&dyn Section]) -> Result<Value> {
+    let mut json = serde_json::to_value(report)?;
+    for (key, value) in sections.iter().flat_map(|section| section.json()) {
+        json[key] = value;
+    }
+    Ok(json)
 }
 
 /// Writes to standard output, with colour only on a terminal. A closed pipe is no error.

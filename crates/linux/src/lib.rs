@@ -7,5 +7,6 @@ pub mod netlink;
 pub mod netns;
 pub mod rig;
 pub mod stream;
+pub mod socket;
 pub mod trace;
 pub mod watch;

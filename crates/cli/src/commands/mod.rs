@@ -10,6 +10,7 @@ mod lab;
 mod pcap;
 mod top;
 mod trace;
+mod probe;
 
 use anyhow::Result;
 
@@ -22,6 +23,7 @@ pub enum Command {
     Trace(trace::Args),
     Pcap(pcap::Args),
     Capture(capture::Args),
+    Probe(probe::Args),
     Explain(explain::Args),
     Lab(lab::Args),
     Agent(agent::Args),
@@ -37,6 +39,7 @@ impl Command {
             Command::Trace(args) => trace::run(args),
             Command::Pcap(args) => pcap::run(args),
             Command::Capture(args) => capture::run(args),
+            Command::Probe(args) => probe::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Lab(args) => lab::run(args),
             Command::Agent(args) => agent::run(args),

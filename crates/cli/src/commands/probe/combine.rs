@@ -1,0 +1,57 @@
+//! `dropsleuth probe combine`.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::format;
+use dropsleuth_core::report::{Report, SCHEMA};
+
+use super::measurement::Outcome;
+use super::run::ReportArgs;
+use crate::output::Status;
+
+const LARGEST_REPORT: u64 = 32 << 20;
+
+/// Line a saved run up with recordings from the hosts in between
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  \
+    hv3$    sudo dropsleuth diagnose --duration 30s --save hv3.drops\n  \
+    guest$  dropsleuth probe rr 10.0.0.2:7007 --save run.json     (meanwhile)\n  \
+    dropsleuth probe combine run.json hv3.drops")]
+pub struct Args {
+    /// The report of `probe rr`, `crr`, `udp` or `bulk`, from --save or --json
+    run: PathBuf,
+
+    /// Files that `diagnose --save` wrote during the run
+    #[arg(required = true, value_name = "RECORDING")]
+    recordings: Vec<PathBuf>,
+
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    args.report.check()?;
+    let cannot_use = |path: &Path| format!("cannot use {}", path.display());
+    let (mut report, mut outcome) = read(&args.run).with_context(|| cannot_use(&args.run))?;
+    let case = outcome.case.as_mut().context("a sweep has no counts to line up")?;
+    for path in &args.recordings {
+        let mut hear = || case.hear_recording(format::read(File::open(path)?)?, &mut report);
+        hear().with_context(|| cannot_use(path))?;
+    }
+    case.close(&mut report);
+    args.report.emit(report, &[&outcome])
+}
+
+fn read(path: &Path) -> Result<(Report, Outcome)> {
+    const OTHER: &str = "it is not the JSON report of probe rr, crr, udp or bulk";
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST_REPORT + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST_REPORT, "it is larger than {} MiB", LARGEST_REPORT >> 20);
+    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    let report: Report = serde_json::from_slice(json).context(OTHER)?;
+    ensure!(report.schema <= SCHEMA, "it was saved by a newer dropsleuth: upgrade to open it");
+    Ok((report, serde_json::from_slice(json).context(OTHER)?))
+}

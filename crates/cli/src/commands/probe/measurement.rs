@@ -1,0 +1,259 @@
+//! What a probe between two hosts measured, in words and tables.
+
+use dropsleuth_core::text::{bit_rate, count, number, share};
+use dropsleuth_probe::case::{Case, Toll};
+use dropsleuth_probe::client::bulk::{Bulk, Throughput, Way};
+use dropsleuth_probe::client::sweep::Sweep;
+use dropsleuth_probe::client::transactions::Transactions;
+use dropsleuth_probe::client::udp::Datagrams;
+use maud::{Markup, html};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::histogram::{self, time};
+use crate::output::Section;
+use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
+
+const BULK_COLUMNS: [(&str, Align); 6] = [
+    ("Direction", Align::Left),
+    ("Throughput", Align::Right),
+    ("Retransmitted", Align::Right),
+    ("Lost", Align::Right),
+    ("Window, mean and most", Align::Right),
+    ("RTT", Align::Right),
+];
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Measurement {
+    Rr(Transactions),
+    Crr(Transactions),
+    Udp(Datagrams),
+    Sweep(Sweep),
+    Bulk(Bulk),
+}
+
+#[derive(Deserialize)]
+pub struct Outcome {
+    pub probe: Measurement,
+    pub case: Option<Case>,
+}
+
+impl Measurement {
+    pub fn toll(&self) -> Toll {
+        match self {
+            Self::Rr(run) | Self::Crr(run) => {
+                Toll { stalls: Some(run.stalls), lost: run.retransmissions, ..Toll::default() }
+            }
+            Self::Udp(run) => Toll { lost: run.lost, sent: Some(run.sent), ..Toll::default() },
+            Self::Sweep(_) => Toll::default(),
+            Self::Bulk(run) => Toll {
+                stalls: None,
+                lost: run.directions.iter().map(|way| way.lost).sum(),
+                sent: Some(run.directions.iter().map(|way| way.segments).sum()),
+                is_congestion_control: !run.directions.iter().any(Throughput::is_lossy),
+            },
+        }
+    }
+
+    /// Why "no loss found" would not be the whole truth.
+    pub fn failure(&self) -> Option<String> {
+        match self {
+            Self::Rr(run) | Self::Crr(run) if run.failed > run.transactions => failures(run),
+            Self::Bulk(run) if run.directions.iter().any(|way| way.segments == 0) => {
+                Some("nothing could be sent in one direction".to_owned())
+            }
+            _ => None,
+        }
+    }
+
+    fn title(&self) -> &'static str {
+        match self {
+            Self::Rr(_) => "Request and response",
+            Self::Crr(_) => "Connect, request and response",
+            Self::Udp(_) => "One-way UDP",
+            Self::Sweep(_) => "Largest packet",
+            Self::Bulk(_) => "TCP throughput",
+        }
+    }
+
+    fn opening(&self) -> String {
+        let streams = |streams: u16| count(streams.into(), "stream");
+        match self {
+            Self::Rr(run) | Self::Crr(run) => {
+                let latency = run.latency_us;
+                let [p50, p99, p999, max] =
+                    [latency.p50, latency.p99, latency.p999, latency.max].map(time);
+                format!(
+                    "{} in {:.1} s on {}, {}. Median {p50}, 99% {p99}, 99.9% {p999}, worst {max}.",
+                    count(run.transactions, "transaction"),
+                    run.seconds,
+                    streams(run.streams),
+                    pace(run.per_second, run.asked_per_second),
+                )
+            }
+            Self::Udp(run) => format!(
+                "{} of {} bytes in {:.1} s on {}, {}. {} arrived.",
+                count(run.sent, "datagram"),
+                number(run.size.into()),
+                run.seconds,
+                streams(run.streams),
+                pace(run.per_second, Some(run.asked_per_second)),
+                number(run.received),
+            ),
+            Self::Sweep(run) => format!(
+                "Packets of up to {} bytes get through: a UDP payload of {}.",
+                number(run.largest_packet.into()),
+                number(run.largest_payload.into()),
+            ),
+            Self::Bulk(run) => format!("{}; the window is that of one.", streams(run.streams)),
+        }
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        let remarks = match self {
+            Self::Rr(run) | Self::Crr(run) => vec![
+                stalls(run),
+                (run.delayed > 0).then(|| {
+                    format!(
+                        "{} took as long as a stall with nothing sent again: that is a busy CPU or a queue, not loss.",
+                        count(run.delayed, "transaction")
+                    )
+                }),
+                failures(run).map(|text| text + "."),
+                run.loss_rate_ruled_out.map(ruled_out),
+            ],
+            Self::Udp(run) => {
+                let hit = run.lost_by_stream.iter().filter(|&&lost| lost > 0).count();
+                let is_uneven = run.lost >= 20 * hit as u64 && hit > 0 && hit < run.lost_by_stream.len();
+                vec![
+                    is_uneven.then(|| {
+                        format!(
+                            "Only {hit} of {} source ports lost any: suspect one member of a bond or of equal-cost paths.",
+                            run.streams
+                        )
+                    }),
+                    (run.duplicates > 0 || run.reordered > 0).then(|| {
+                        format!("{} came twice and {} out of order.", number(run.duplicates), number(run.reordered))
+                    }),
+                    run.loss_rate_ruled_out.map(ruled_out),
+                ]
+            }
+            Self::Sweep(_) => Vec::new(),
+            Self::Bulk(run) => vec![run.loss_rate_ruled_out.map(ruled_out)],
+        };
+        remarks.into_iter().flatten().collect()
+    }
+}
+
+fn pace(reached: f64, asked: Option<u32>) -> String {
+    let short_of = asked.filter(|&asked| reached < 0.95 * f64::from(asked));
+    let short_of = short_of.map(|asked| format!(" of the {} asked for", number(asked.into())));
+    format!("{} a second{}", number(reached.round() as u64), short_of.unwrap_or_default())
+}
+
+fn stalls(run: &Transactions) -> Option<String> {
+    let timers = [
+        run.timer_ms.map(|timer| {
+            let stalls = run.stalls.saturating_sub(run.handshake_stalls);
+            format!("{} at the retransmission timer of {}", number(stalls), time(timer * 1e3))
+        }),
+        (run.handshake_stalls > 0)
+            .then(|| format!("{} at the SYN timers", number(run.handshake_stalls))),
+    ];
+    (run.stalls > 0).then(|| {
+        format!(
+            "{} ({}), each confirmed by its sockets: {}.",
+            count(run.stalls, "stall"),
+            share(run.stalls, run.transactions.saturating_add(run.failed)),
+            timers.into_iter().flatten().collect::<Vec<_>>().join(", ")
+        )
+    })
+}
+
+fn failures(run: &Transactions) -> Option<String> {
+    let first = run.first_failure.as_ref()?;
+    Some(format!("{} failed, the first with: {first}", count(run.failed, "transaction")))
+}
+
+pub fn ruled_out(rate: f64) -> String {
+    format!(
+        "Nothing was lost. That rules out a loss of more than 1 packet in {}, with 95% confidence.",
+        number((1.0 / rate) as u64)
+    )
+}
+
+fn bulk_row(way: &Throughput) -> Vec<String> {
+    let kibibytes = |bytes: u64| number(bytes.div_ceil(1024));
+    vec![
+        if way.direction == Way::Up { "up, to the server" } else { "down, from it" }.to_owned(),
+        bit_rate(way.bits_per_second),
+        number(way.retransmissions),
+        format!("{} ({})", number(way.lost), share(way.lost, way.segments)),
+        format!("{} and {} KiB", kibibytes(way.mean_cwnd_bytes), kibibytes(way.max_cwnd_bytes)),
+        time(way.rtt_us as f64),
+    ]
+}
+
+pub fn html_table(columns: &[(&str, Align)], rows: impl Iterator<Item = Vec<String>>) -> Markup {
+    html! { table {
+        tr { @for (title, align) in columns { th.num[*align == Align::Right] { (title) } } }
+        @for row in rows {
+            tr { @for (cell, (_, align)) in row.iter().zip(columns) { td.num[*align == Align::Right] { (cell) } } }
+        }
+    } }
+}
+
+impl Outcome {
+    fn title(&self) -> String {
+        let ends = self.case.as_ref().map(|case| format!(", {} to {}", case.from, case.to));
+        self.probe.title().to_owned() + &ends.unwrap_or_default()
+    }
+
+    fn verdict(&self) -> Option<String> {
+        self.case.as_ref()?.verdict()
+    }
+}
+
+impl Section for Outcome {
+    fn json(&self) -> Vec<(&'static str, Value)> {
+        let case = self.case.as_ref().map(|case| {
+            let mut json = json!(case);
+            json["verdict"] = json!(case.verdict());
+            ("case", json)
+        });
+        [("probe", json!(self.probe))].into_iter().chain(case).collect()
+    }
+
+    fn text(&self, out: &mut Terminal) {
+        out.line(&[(BOLD, &self.title())]);
+        out.paragraph((PLAIN, ""), (PLAIN, &self.probe.opening()));
+        out.gap();
+        match &self.probe {
+            Measurement::Rr(run) | Measurement::Crr(run) => histogram::text(out, &run.histogram),
+            Measurement::Bulk(run) => out.table(&BULK_COLUMNS, run.directions.iter().map(bulk_row)),
+            _ => {}
+        }
+        out.gap();
+        for remark in self.probe.remarks() {
+            out.paragraph((PLAIN, ""), (PLAIN, &remark));
+        }
+        if let Some(verdict) = self.verdict() {
+            out.paragraph((PLAIN, ""), (BOLD, &verdict));
+        }
+    }
+
+    fn html(&self) -> Markup {
+        html! {
+            h2 { (self.title()) }
+            @if let Some(verdict) = self.verdict() { p { strong { (verdict) } } }
+            p { (self.probe.opening()) }
+            @match &self.probe {
+                Measurement::Rr(run) | Measurement::Crr(run) => (histogram::html(&run.histogram)),
+                Measurement::Bulk(run) => (html_table(&BULK_COLUMNS, run.directions.iter().map(bulk_row))),
+                _ => {}
+            }
+            @for remark in self.probe.remarks() { p { (remark) } }
+        }
+    }
+}
