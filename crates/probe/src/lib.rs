@@ -19,9 +19,12 @@
 mod auth;
 pub mod case;
 pub mod client;
+pub mod halo;
 pub mod latency;
 pub mod limits;
+pub mod mesh;
 mod net;
+pub mod peers;
 mod pour;
 mod resends;
 pub mod server;

@@ -10,7 +10,12 @@ pub const HIGHEST_RATE: u32 = 2_000_000;
 pub const LARGEST_MESSAGE: u16 = 1200;
 pub const LARGEST_DATAGRAM: u16 = 65_507;
 pub const MOST_PEERS: usize = 500;
+pub const MOST_STEPS: usize = 200_000;
+pub const SHORTEST_STEP: Duration = Duration::from_micros(100);
 
+/// What one peer of a mesh sends in a second, to all others together.
+pub(crate) const MOST_MESH_DATAGRAMS: f64 = 10_000.0;
+pub(crate) const MOST_MESH_BURSTS: f64 = 400.0;
 pub(crate) const MOST_CONNECTIONS: usize = 2048;
 pub(crate) const MOST_SESSIONS: usize = 64;
 /// Callers without the token cannot crowd out those who have it.

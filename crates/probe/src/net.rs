@@ -146,6 +146,11 @@ pub fn receive(stream: &TcpStream, mut buffer: &mut [u8], give_up: GiveUp) -> io
     Ok(())
 }
 
+/// Waits a moment for data, or for the other end to close.
+pub fn has_spoken(stream: &TcpStream) -> bool {
+    !matches!(net::recv(stream, &mut [0], RecvFlags::PEEK), Err(Errno::AGAIN | Errno::INTR))
+}
+
 /// Discards all that comes, without copying it, until the other end closes.
 pub fn drain(stream: &TcpStream, give_up: GiveUp) -> io::Result<()> {
     let mut room = vec![0; 1 << 20];

@@ -8,7 +8,7 @@ pub mod udp;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::auth::Claim;
 use crate::net::{self, GiveUp};
@@ -67,6 +67,20 @@ impl Session {
         let too_slow = net::after(TIME_TO_REPLY);
         net::send_frame(&self.control, request, &too_slow)?;
         receive(&self.control, &too_slow)
+    }
+
+    /// Has the server work for the session's time, or until `stop`.
+    pub(crate) fn order(&self, request: &Request, stop: GiveUp) -> Result<Reply> {
+        let too_slow = net::after(self.time + TIME_TO_REPLY);
+        net::send_frame(&self.control, request, &too_slow)?;
+        while !too_slow() && !net::has_spoken(&self.control) {
+            if stop() {
+                return self.ask(&Request::Stop);
+            }
+        }
+        let cut_off = net::after(TIME_TO_REPLY);
+        ensure!(!too_slow(), "it stopped answering");
+        receive(&self.control, &cut_off)
     }
 
     /// Waits for datagrams that are still on their way.

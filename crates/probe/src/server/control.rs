@@ -1,6 +1,7 @@
 //! The server's side of the control connection.
 
 use std::net::TcpStream;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use anyhow::{Result, anyhow, bail};
 use dropsleuth_linux::socket;
 
 use super::session::{Session, lock};
-use super::{Shared, datagrams};
+use super::{Shared, datagrams, halo, mesh};
 use crate::auth::{Claim, unguessable};
 use crate::net::{self, GiveUp};
 use crate::wire::{LARGEST_REQUEST, Reply, Request, Transport, Trust};
@@ -69,6 +70,16 @@ fn converse(
                 datagrams::catch_up(shared);
                 reply(stream, &Reply::Counted(session.arrivals()))?;
             }
+            Request::Mesh(_) | Request::Halo(_) if !session.trusted => {
+                return reply(stream, &Reply::Refused("that needs its token".to_owned()));
+            }
+            Request::Mesh(order) => carry_out(stream, &over, |stop| {
+                mesh::run(shared, session.time, &order, stop).map(Reply::Meshed)
+            })?,
+            Request::Halo(order) => carry_out(stream, &over, |stop| {
+                halo::run(shared, session, &order, stop).map(Reply::Ranked)
+            })?,
+            Request::Stop => {}
             Request::Finish => {
                 session.wind_down();
                 datagrams::catch_up(shared);
@@ -84,6 +95,23 @@ fn converse(
         }
     }
     Ok(())
+}
+
+/// Works on an order until it is done, or the caller speaks or goes away.
+fn carry_out(
+    stream: &TcpStream,
+    over: GiveUp,
+    work: impl FnOnce(GiveUp) -> Result<Reply> + Send,
+) -> Result<()> {
+    let stopped = AtomicBool::new(false);
+    let outcome = std::thread::scope(|scope| {
+        let worker =
+            std::thread::Builder::new().spawn_scoped(scope, || work(&|| stopped.load(Relaxed)))?;
+        while !worker.is_finished() && !over() && !net::has_spoken(stream) {}
+        stopped.store(true, Relaxed);
+        worker.join().unwrap_or_else(|_| Err(anyhow!("it broke off")))
+    });
+    reply(stream, &outcome.unwrap_or_else(|why| Reply::Refused(format!("{why:#}"))))
 }
 
 fn reply(stream: &TcpStream, reply: &Reply) -> Result<()> {

@@ -4,8 +4,11 @@
 
 mod control;
 mod datagrams;
+mod halo;
+mod mesh;
 mod session;
 mod streams;
+mod third_party;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};

@@ -1,6 +1,7 @@
 //! What the server keeps of one caller's run. It ends with the control connection.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::TcpStream;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -25,6 +26,8 @@ pub struct Session {
     connections: AtomicUsize,
     pub notes: Mutex<Notes>,
     pub flows: Mutex<BTreeMap<u16, Flow>>,
+    /// Connections from neighbouring ranks, until this one takes them.
+    pub neighbours: Mutex<Vec<TcpStream>>,
 }
 
 /// No update of these values can be left half done, so a poisoned lock is still good.
@@ -82,6 +85,7 @@ impl Sessions {
             connections: AtomicUsize::new(0),
             notes: Mutex::default(),
             flows: Mutex::default(),
+            neighbours: Mutex::default(),
         });
         sessions.insert(session.id, session.clone());
         Ok(session)

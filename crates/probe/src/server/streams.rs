@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::net::SendFlags;
 
-use super::Shared;
 use super::session::{Session, lock};
+use super::{Shared, halo, mesh};
 use crate::auth::Claim;
 use crate::limits::{LARGEST_MESSAGE, MOST_NOTES, MOST_STREAMS};
 use crate::net;
@@ -39,6 +39,15 @@ pub(super) fn serve(
             let key = shared.options.key.as_ref().context("no token")?;
             let proof = key.prove(Claim::TakesPart { session: session.id, challenge });
             Ok(net::send(&stream, &proof, &over)?)
+        }
+        Purpose::Burst { sender, serial, bytes } if session.trusted => {
+            mesh::receive_burst(session, &stream, sender, serial, bytes)
+        }
+        Purpose::Halo { .. } if session.trusted => {
+            let mut neighbours = lock(&session.neighbours);
+            ensure!(neighbours.len() < halo::MOST_NEIGHBOURS, "too many neighbours");
+            neighbours.push(stream);
+            Ok(())
         }
         _ => bail!("not for this caller"),
     })

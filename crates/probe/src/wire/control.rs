@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::{HaloOrder, MeshOrder, RankLog, Sent};
 use crate::witness::Testimony;
 
 pub const LARGEST_REQUEST: usize = 128 << 10;
@@ -21,6 +22,10 @@ pub enum Request {
     },
     /// Asks how many datagrams have come.
     Count,
+    Mesh(MeshOrder),
+    Halo(HaloOrder),
+    /// Ends an order early. It has no reply of its own.
+    Stop,
     Finish,
 }
 
@@ -30,6 +35,8 @@ pub enum Reply {
     Challenge(u64),
     Opened { session: u64, trust: Trust },
     Counted(BTreeMap<u16, Arrivals>),
+    Meshed(Vec<Sent>),
+    Ranked(RankLog),
     Finished(Box<Notes>),
     Refused(String),
 }

@@ -4,8 +4,10 @@
 //! length and JSON. UDP carries only [`Datagram`]s, and only towards a server.
 
 mod control;
+mod orders;
 
 pub use control::*;
+pub use orders::*;
 
 const MAGIC: [u8; 4] = *b"dspr";
 /// Raised only for a change that an older build would misread.

@@ -46,7 +46,7 @@ pub fn text(out: &mut Terminal, buckets: &[Bucket]) {
     }
 }
 
-pub fn html(buckets: &[Bucket]) -> Markup {
+pub fn html(buckets: &[Bucket], caption: &str) -> Markup {
     const WIDTH: f64 = 900.0;
     const TALLEST: f64 = 190.0;
     const FLOOR: f64 = 210.0;
@@ -71,6 +71,6 @@ pub fn html(buckets: &[Bucket]) -> Markup {
                 text x=(left(index)) y=(FLOOR + 17.0) text-anchor="middle" { (time(edge as f64)) }
             }
         }
-        p.muted { "Transactions by latency, both on a log scale. Red: confirmed stalls." }
+        p.muted { (caption) }
     }
 }

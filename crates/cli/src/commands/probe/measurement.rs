@@ -14,6 +14,7 @@ use super::histogram::{self, time};
 use crate::output::Section;
 use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
 
+const CAPTION: &str = "Transactions by latency, both on a log scale. Red: confirmed stalls.";
 const BULK_COLUMNS: [(&str, Align); 6] = [
     ("Direction", Align::Left),
     ("Throughput", Align::Right),
@@ -249,7 +250,7 @@ impl Section for Outcome {
             @if let Some(verdict) = self.verdict() { p { strong { (verdict) } } }
             p { (self.probe.opening()) }
             @match &self.probe {
-                Measurement::Rr(run) | Measurement::Crr(run) => (histogram::html(&run.histogram)),
+                Measurement::Rr(run) | Measurement::Crr(run) => (histogram::html(&run.histogram, CAPTION)),
                 Measurement::Bulk(run) => (html_table(&BULK_COLUMNS, run.directions.iter().map(bulk_row))),
                 _ => {}
             }

@@ -1,9 +1,12 @@
 //! `dropsleuth probe`.
 
 mod combine;
+mod group;
 mod histogram;
+mod matrix;
 mod measurement;
 mod pair;
+mod ranks;
 mod run;
 mod serve;
 
@@ -32,6 +35,8 @@ enum Action {
     Crr(pair::TransactionArgs),
     Udp(pair::UdpArgs),
     Bulk(pair::BulkArgs),
+    Mesh(group::MeshArgs),
+    Halo(group::HaloArgs),
     Combine(combine::Args),
 }
 
@@ -42,6 +47,8 @@ pub fn run(args: Args) -> Result<Status> {
         Action::Crr(args) => pair::transactions(args, true),
         Action::Udp(args) => pair::udp(args),
         Action::Bulk(args) => pair::bulk(args),
+        Action::Mesh(args) => group::mesh(args),
+        Action::Halo(args) => group::halo(args),
         Action::Combine(args) => combine::run(args),
     }
 }

@@ -1,0 +1,86 @@
+//! The result of `probe halo`.
+
+use dropsleuth_core::text::{count, number};
+use dropsleuth_probe::halo::Halo;
+use dropsleuth_probe::peers::Unreachable;
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use super::histogram::{self, time};
+use super::measurement::{html_table, ruled_out};
+use crate::output::Section;
+use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
+
+const COLUMNS: [(&str, Align); 3] =
+    [("Ranks", Align::Right), ("Efficiency", Align::Right), ("", Align::Left)];
+
+pub struct Ranks {
+    pub halo: Halo,
+    pub unreachable: Vec<Unreachable>,
+}
+
+impl Ranks {
+    fn title(&self) -> String {
+        let Halo { ranks, rows, columns, .. } = &self.halo;
+        format!("Halo exchange, {} ranks on a grid of {rows} x {columns}", ranks.len())
+    }
+
+    fn opening(&self) -> String {
+        let (halo, waits) = (&self.halo, self.halo.worst_wait_us);
+        format!(
+            "{} in {:.1} s, with {} in {}. The worst wait in a step: median {}, 99% {}, worst {}.",
+            count(halo.steps, "step"),
+            halo.seconds,
+            count(halo.stalls, "stall"),
+            count(halo.messages, "message"),
+            time(waits.p50),
+            time(waits.p99),
+            time(waits.max),
+        )
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Vec<String>> {
+        let row = |ranks: usize, efficiency: f64, how: &str| {
+            vec![number(ranks as u64), format!("{:.1}%", efficiency * 100.0), how.to_owned()]
+        };
+        let measured = row(
+            self.halo.ranks.len(),
+            self.halo.efficiency,
+            "measured: computing time over total time",
+        );
+        let expected = (self.halo.projection.iter())
+            .map(move |larger| row(larger.ranks, larger.efficiency, "expected at this loss rate"));
+        std::iter::once(measured).chain(expected)
+    }
+}
+
+impl Section for Ranks {
+    fn json(&self) -> Vec<(&'static str, Value)> {
+        let mut probe = json!(self.halo);
+        probe["kind"] = json!("halo");
+        vec![("probe", probe), ("unreachable", json!(self.unreachable))]
+    }
+
+    fn text(&self, out: &mut Terminal) {
+        out.line(&[(BOLD, &self.title())]);
+        out.paragraph((PLAIN, ""), (PLAIN, &self.opening()));
+        out.gap();
+        histogram::text(out, &self.halo.histogram);
+        out.gap();
+        out.table(&COLUMNS, self.rows());
+        if let Some(rate) = self.halo.loss_rate_ruled_out {
+            out.gap();
+            out.paragraph((PLAIN, ""), (PLAIN, &ruled_out(rate)));
+        }
+    }
+
+    fn html(&self) -> Markup {
+        html! {
+            h2 { (self.title()) }
+            p { (self.opening()) }
+            (histogram::html(&self.halo.histogram, "Steps by their worst wait, both on a log scale."))
+            (html_table(&COLUMNS, self.rows()))
+            @if let Some(rate) = self.halo.loss_rate_ruled_out { p { (ruled_out(rate)) } }
+        }
+    }
+}
