@@ -6,7 +6,7 @@ pub mod collect;
 pub mod netlink;
 pub mod netns;
 pub mod rig;
-pub mod stream;
 pub mod socket;
+pub mod stream;
 pub mod trace;
 pub mod watch;

@@ -8,9 +8,9 @@ mod explain;
 mod history;
 mod lab;
 mod pcap;
+mod probe;
 mod top;
 mod trace;
-mod probe;
 
 use anyhow::Result;
 
