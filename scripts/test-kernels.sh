@@ -18,4 +18,5 @@ for series in "$@"; do
     DROPSLEUTH_REQUIRE_ROOT=1 "$(dirname "$0")/guest.sh" "$series" -- "$tracer_tests"
     "$(dirname "$0")/guest.sh" "$series" -- "$collector_tests" --ignored --test-threads 1
     "$(dirname "$0")/guest.sh" "$series" -- "$binary" lab run --all
+    [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$binary" lab run tap-phantom-full --check
 done

@@ -32,6 +32,11 @@ pub fn share(part: u64, whole: u64) -> String {
     }
 }
 
+/// `0.614` as `61%`.
+pub fn percent(ratio: f64) -> String {
+    format!("{:.0}%", ratio * 100.0)
+}
+
 /// `940 Mbit/s`.
 pub fn bit_rate(bits_per_second: f64) -> String {
     let units = [(1e9, "Gbit/s"), (1e6, "Mbit/s"), (1e3, "kbit/s")];

@@ -80,12 +80,18 @@ fn mistake(
         Some(format!("rated {}", finding.severity.name()))
     } else if !count_is_right && truth.lost > 0 {
         Some(format!("counted {}, but {} were lost", amount(finding), truth.lost))
+    } else if let Some(words) = expected.words.iter().find(|words| !says(finding, words)) {
+        Some(format!("does not say \"{words}\", but: {}", finding.summary))
     } else {
         let differences = |place| misplacement(place, &finding.place, expected.device_is_optional);
         let at_other_end =
             expected.other_end.as_ref().is_some_and(|end| differences(end).is_none());
         differences(&expected.place).filter(|_| !at_other_end)
     }
+}
+
+fn says(finding: &Finding, words: &str) -> bool {
+    finding.summary.contains(words) || finding.evidence.iter().any(|seen| seen.text.contains(words))
 }
 
 fn misplacement(right: &Place, found: &Place, device_is_optional: bool) -> Option<String> {
@@ -97,6 +103,7 @@ fn misplacement(right: &Place, found: &Place, device_is_optional: bool) -> Optio
         ("device", device, &found.device),
         ("socket", &right.socket, &found.socket),
         ("pid", &right_pid, &found_pid),
+        ("VM", &right.vm, &found.vm),
     ]
     .into_iter()
     .find_map(|(what, right, found)| {

@@ -36,6 +36,9 @@ pub struct Expected {
     /// A true but less precise cause, which is all that counters may be able to tell.
     #[serde(skip)]
     pub(crate) vaguer_cause: Option<Cause>,
+    /// What the summary or the evidence must say of the reason.
+    #[serde(skip)]
+    pub(crate) words: Vec<String>,
     /// It takes a kernel bug. Where nothing is lost, the traffic counts as healthy.
     #[serde(skip)]
     pub(crate) needs_bug: bool,
@@ -52,6 +55,7 @@ impl Expected {
             device_is_optional: false,
             other_end: None,
             vaguer_cause: None,
+            words: Vec::new(),
             needs_bug: false,
         }
     }
@@ -73,6 +77,11 @@ impl Expected {
 
     pub(crate) fn owned_by(mut self, owner: &Owner) -> Self {
         self.place.pid = Some(owner.pid());
+        self
+    }
+
+    pub(crate) fn saying(mut self, words: impl Into<String>) -> Self {
+        self.words.push(words.into());
         self
     }
 

@@ -152,6 +152,9 @@ fn join(mut tallies: Vec<Tally>, while_reading: Vec<Tally>) -> Vec<Tally> {
                 tally.packets += late.packets;
                 tally.while_reading += late.events;
                 tally.examples.extend(late.examples);
+                if let Some(ring) = &late.ring {
+                    tally.ring.get_or_insert_default().add(ring);
+                }
             }
             None => tallies.push(Tally { while_reading: late.events, ..late }),
         }

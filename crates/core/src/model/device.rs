@@ -40,6 +40,8 @@ pub struct Device {
     pub xdp_program: Option<u32>,
     /// The process that holds a tun, tap or macvtap open.
     pub holder: Option<Process>,
+    /// How often the holder has a macvtap open: each time is one queue.
+    pub open_queues: Option<u32>,
     /// Link statistics under netlink's names: `rx_packets`, `rx_dropped`, `rx_missed_errors`.
     pub stats: Counters,
     /// `ethtool -S`, under the driver's own names.
@@ -62,7 +64,7 @@ impl Device {
         }
         learn_fields!(self, newer: ifindex, kind, driver, mac, mtu, up, carrier, txqueuelen, rx_queues, tx_queues);
         learn_fields!(self, newer: master, link, bond_backup, bridge_port_state, tunnel_port, xdp_program);
-        learn_fields!(self, newer: holder, rings, channels);
+        learn_fields!(self, newer: holder, open_queues, rings, channels);
         self.offloads.extend(newer.offloads.iter().map(|(name, on)| (name.clone(), *on)));
     }
 }

@@ -25,6 +25,8 @@ pub struct Namespace {
     pub path: Option<String>,
     /// The oldest process inside, for a namespace without a name.
     pub process: Option<Process>,
+    /// The container, or the pod as `NAMESPACE/NAME`, that it belongs to.
+    pub container: Option<String>,
     pub devices: Vec<Device>,
     /// snmp, snmp6 and netstat under nstat's names: `UdpRcvbufErrors`, `TcpExtListenOverflows`.
     pub protocols: Counters,

@@ -91,6 +91,7 @@ fn thin_namespace(sightings @ [before, now, _]: [&Namespace; 3]) -> Option<Names
         name: now.name.clone(),
         path: now.path.clone(),
         process: now.process.clone(),
+        container: now.container.clone(),
         ..*now
     };
     let is_empty = thin.devices.is_empty()

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{NetnsId, Socket};
+use super::{CpuSet, NetnsId, Socket};
 
 /// How drops were traced.
 #[skip_serializing_none]
@@ -40,6 +40,49 @@ pub struct DropSite {
     pub audience: Audience,
     /// The tally map was full: only the reason, function and namespace may be known.
     pub overflow: bool,
+    /// The ring of the tun, tap or macvtap that the packet was meant for, where it could be read.
+    pub ring: Option<RingFill>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RingFill {
+    Full,
+    /// At least half of it was free.
+    HadRoom,
+}
+
+/// How the drops at a tap's ring were spread.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RingDrops {
+    /// The CPUs that brought the packets.
+    pub cpus: CpuSet,
+    /// Runs of drops without a pause.
+    pub runs: u64,
+    /// In events; it stops at 65,535 for each CPU.
+    pub longest_run: u64,
+}
+
+impl RingDrops {
+    pub fn add(&mut self, other: &Self) {
+        self.cpus.0.extend(&other.cpus.0);
+        self.runs = self.runs.saturating_add(other.runs);
+        self.longest_run = self.longest_run.max(other.longest_run);
+    }
+}
+
+/// A tap's ring at the moment of a drop.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RingSample {
+    pub queue: u32,
+    pub queues: u32,
+    pub size: u32,
+    pub used: u32,
+    /// The CPU that brought the newest packet in it.
+    pub fed_by_cpu: Option<u32>,
 }
 
 /// Whom a frame was addressed to.
@@ -74,6 +117,7 @@ pub struct Tally {
     pub device: Option<String>,
     /// A few of the dropped packets.
     pub examples: Vec<Example>,
+    pub ring: Option<RingDrops>,
 }
 
 #[skip_serializing_none]
@@ -91,6 +135,7 @@ pub struct Example {
     pub socket: Option<Socket>,
     /// Whether the application chose the buffer size (`SO_RCVBUF`).
     pub buffer_chosen: Option<bool>,
+    pub ring: Option<RingSample>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -2,11 +2,16 @@
 
 mod advice;
 mod conntrack;
+mod guest;
 mod needs;
 mod nic;
 #[cfg(test)]
 pub(crate) mod scene;
 mod sockets;
+mod tap_reader;
+#[cfg(test)]
+mod tap_reader_tests;
+mod taps;
 #[cfg(test)]
 mod tests;
 mod tunnels;
@@ -37,6 +42,7 @@ mod physical_link_errors;
 mod qdisc_drop;
 mod rp_filter;
 mod softnet_backlog_full;
+mod tap_phantom_full;
 mod tap_queue_full;
 mod tcp_memory_pressure;
 mod tcp_rcvbuf_overflow;
@@ -63,7 +69,7 @@ mod prelude {
     pub(super) use crate::ledger::Counter::{self, Conntrack, Link, Protocol};
     pub(super) use crate::ledger::{Ledger, Loss, Signature, Site};
     pub(super) use crate::report::{Cause, Confidence, Direction, Finding, Severity, Stage};
-    pub(super) use crate::text::{bit_rate, count, list, number, share, shell_word};
+    pub(super) use crate::text::{bit_rate, count, list, number, percent, share, shell_word};
     pub(super) use crate::view::{Spot, TracedDrops, View};
 }
 
@@ -86,6 +92,7 @@ const RULES: &[Rule] = &[
     cloud_allowance_exceeded::RULE,
     fec_corrected_bits::RULE,
     softnet_backlog_full::RULE,
+    tap_phantom_full::RULE,
     tap_queue_full::RULE,
     qdisc_drop::RULE,
     bpf_program_drop::RULE,
@@ -125,7 +132,8 @@ pub fn diagnose(recording: &Recording) -> Report {
     for rule in RULES {
         (rule.check)(&view, &mut ledger);
     }
-    let (findings, set_aside) = ledger.close();
+    let (mut findings, set_aside) = ledger.close();
+    guest::explain(&view, &mut findings);
     let mut report = Report {
         findings,
         unchecked: needs::unchecked(&view, RULES),

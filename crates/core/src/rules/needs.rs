@@ -65,6 +65,7 @@ pub(super) fn unchecked(view: &View, rules: &[Rule]) -> Vec<Unchecked> {
             Unchecked::new(format!("{what} ({causes})"), format!("the output of `{command}`"))
         }));
     }
+    gaps.extend(super::taps::unseen_rings(view));
     let snapshots = &view.recording.snapshots;
     for gap in snapshots.iter().flat_map(|snapshot| &snapshot.unchecked) {
         if !gaps.contains(gap) {

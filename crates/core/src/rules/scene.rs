@@ -209,6 +209,14 @@ impl Scene {
         self.tally(|tally| edit(&mut tally.site))
     }
 
+    /// The tap's ring at the last traced drops.
+    pub fn ring(self, used: u32, size: u32) -> Self {
+        let ring = Some(RingSample { queues: 2, size, used, ..RingSample::default() });
+        let fill = if used > size / 2 { RingFill::Full } else { RingFill::HadRoom };
+        self.site(|site| site.ring = Some(fill))
+            .tally(|tally| tally.examples.push(Example { ring, ..Example::default() }))
+    }
+
     pub fn multicast(self) -> Self {
         self.site(|site| site.audience = Audience::Group)
     }

@@ -1,7 +1,11 @@
 //! The process behind a tun, tap or macvtap did not take its packets in time.
 
 use super::prelude::*;
-use crate::view::DeviceView;
+use super::tap_reader::Reader;
+use super::taps;
+use crate::model::RingFill;
+use crate::tables::bugs::{Affected, Bug};
+use crate::view::ReaderVerdict;
 
 pub const RULE: Rule = Rule {
     cause: Cause::TapQueueFull,
@@ -21,24 +25,16 @@ drop.
 A tun or tap counts it as TX dropped (TX overruns on old kernels); a macvtap as RX errors \
 and RX dropped. The trace says FULL_RING.
 
+The finding says why the reader was late: it had stopped reading, was starved of CPU (and by \
+whom), was throttled by its cgroup, was saturated, or met a burst longer than the ring. \
 Draining the ring faster beats making it longer: give the reader a CPU of its own, and the \
-guest more queues. A longer ring only helps against bursts.";
+guest more queues. A longer ring only helps against bursts.
 
-const SITES: &[Site] = &[
-    Site::reason("FULL_RING").at("tun_*"),
-    Site::reason("FULL_RING").at("tap_*"),
-    Site::function("tun_net_xmit"),
-    Site::function("tap_handle_frame"),
-];
-const TUN: Signature = Signature {
-    sites: SITES,
-    hints: &[Link("tx_dropped"), Link("tx_fifo_errors")],
-    ..Signature::NONE
-};
-const MACVTAP: Signature =
-    Signature { sites: SITES, hints: &[Link("rx_dropped")], ..Signature::NONE };
-/// For a device that was gone before its kind could be read.
-const TRACE_ONLY: Signature = Signature { sites: SITES, ..Signature::NONE };
+Inside a guest that is at its limit, with one CPU doing all the receiving or much time stolen, \
+it is reported as a risk: the drops would be on the hypervisor.";
+
+/// A ring that overflows seldom loses so small a part of the traffic; the race always does.
+const RARE: u64 = 1000;
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let mut losses = Vec::new();
@@ -47,57 +43,84 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let is_attached = device.facts.holder.is_some()
             || device.facts.carrier != Some(false)
             || device.stats.moved("carrier_changes").is_some_and(|change| !change.is_total());
-        match device.facts.kind.as_deref() {
-            Some("tun") if is_attached => losses.extend(ledger.claim(spot, &TUN)),
-            Some("macvtap" | "ipvtap") => losses.extend(ledger.claim(spot, &MACVTAP)),
-            _ => {}
+        if taps::is_macvtap(device) {
+            losses.extend(ledger.claim(spot, &taps::MACVTAP));
+        } else if device.is_kind("tun") && is_attached {
+            losses.extend(ledger.claim_where(spot, &taps::TUN, u64::MAX, |d| is_ring(view, d)));
         }
     }
-    losses.extend(ledger.claim_everywhere(&TRACE_ONLY));
-    let unknown = DeviceView::default();
+    for spot in view.namespace_spots() {
+        let loss = ledger.claim_where(spot, &taps::TRACE_ONLY, u64::MAX, |d| is_ring(view, d));
+        losses.extend(loss.into_iter().flat_map(Loss::by_device));
+    }
     for loss in losses {
-        let finding = ledger.book(RULE.cause, &loss);
-        describe(view, view.device(loss.spot).unwrap_or(&unknown), &loss, finding);
+        describe(view, &loss, ledger.book(RULE.cause, &loss));
     }
 }
 
-fn describe(view: &View, device: &DeviceView, loss: &Loss, finding: &mut Finding) {
-    let (spot, name, holder) =
-        (loss.spot, view.the_device(loss.spot), device.facts.holder.as_ref());
-    let is_macvtap = device.is_kind("macvtap") || device.is_kind("ipvtap");
-    let reader = holder.map_or("Its reader".to_owned(), ToString::to_string);
-    let ring = device.facts.txqueuelen.filter(|&length| length > 0);
-    owned_by(finding, holder);
-    finding.path =
-        if is_macvtap { view.lost_entering(spot) } else { view.lost_leaving(spot, None) };
-    finding.path.extend(holder.map(|holder| Stage::passed(&holder.name)));
-    finding.out_of =
-        device.stats.get(if is_macvtap { "rx_packets" } else { "tx_packets" }).and_then(|taken| {
-            // A tun counts a packet only once it is read, so those still in the ring are not known.
-            out_of(loss, Some(taken)).filter(|_| is_macvtap || taken.value() > 0)
-        });
+/// Where the kernel gives no reason, a tun that dropped with room to spare had another one.
+fn is_ring(view: &View, drops: &TracedDrops) -> bool {
+    drops.site.reason.is_some()
+        || !taps::had_room(drops)
+        || !taps::dropped_with_room(view, drops.spot)
+}
+
+fn describe(view: &View, loss: &Loss, finding: &mut Finding) {
+    let (device, reader) = (view.device(loss.spot), Reader::of(view, loss.spot));
+    let ring = device.and_then(|device| device.facts.txqueuelen).filter(|&length| length > 0);
+    taps::place(view, loss, finding);
     finding.summary = format!(
-        "{reader} did not take packets from {name} in time: {} found its ring{} full.",
+        "{}: {} found its ring{} full.",
+        reader.what_happened(),
         count(loss.packets, "packet"),
         ring.map(|length| format!(" of {}", number(length.into()))).unwrap_or_default(),
     );
-    if !resume_if_stopped(finding, holder) {
-        finding.remedy(
-            "Let the reader keep up: give it (for a VM, its vhost and vCPU threads) a CPU of its own, and more queues.",
-            holder.map(|holder| format!("top -H -p {}", holder.pid)),
+    taps::cite_ring(finding, loss, RingFill::Full);
+    reader.explain(finding);
+    taps::put_examples_last(finding);
+    if loss.has_site(|site| site.ring == Some(RingFill::Full)) {
+        finding.confidence = Confidence::Confirmed;
+    } else if device.is_some_and(taps::is_macvtap)
+        && !matches!(reader.verdict, ReaderVerdict::Stopped { .. })
+    {
+        name_the_race(view, loss, finding);
+    }
+}
+
+/// Nobody saw the ring, and the race leaves the same counters and the same trace.
+fn name_the_race(view: &View, loss: &Loss, finding: &mut Finding) {
+    let affected = Bug::MacvtapFullCheck.affects(&view.recording.host);
+    let is_rare = finding.out_of.is_none_or(|all| loss.packets <= all / RARE);
+    finding.confidence = Confidence::Likely;
+    if affected != Affected::No && is_rare {
+        finding.confidence = Confidence::Possible;
+        finding.summary = format!(
+            "{} dropped {} as finding its ring full: either its reader was late, or a kernel race \
+             dropped them while there was room (tap-phantom-full).",
+            view.device_name(loss.spot).unwrap_or("The macvtap"),
+            count(loss.packets, "packet"),
         );
     }
-    let longer = ring.map_or(4096, |length| length.saturating_mul(4).max(1000));
-    finding.remedy(
-        format!("Against bursts, lengthen the ring to {longer}. It takes effect at once, and adds delay when full."),
-        view.command(spot, format!("ip link set dev {} txqueuelen {longer}", view.device_word(spot))),
-    );
-    let captured_on =
-        if is_macvtap { device.link.and_then(|lower| view.device_name(lower)) } else { None };
+    let bug = Bug::MacvtapFullCheck.known();
+    let kernel = match affected {
+        Affected::Yes => "This kernel has that bug",
+        Affected::No => "Kernels of this version have the fix",
+        Affected::Unknown => "Linux 4.15 and EL 7 have that bug",
+    };
     finding.note(format!(
-        "tcpdump on {} still shows these packets: capture runs before the drop.",
-        captured_on.unwrap_or(name)
+        "The ring was not seen, and a race between two CPUs (tap-phantom-full) looks the same. \
+         {kernel} (commit {}).",
+        bug.fix
     ));
+    if !view.is_traced() {
+        finding.next_step(
+            "Trace during the loss: that looks into the ring at each drop.",
+            "sudo dropsleuth diagnose --duration 30s".to_owned(),
+        );
+    }
+    if affected != Affected::No {
+        finding.next_step(format!("{} If the loss ends, it was the race.", bug.workaround), None);
+    }
 }
 
 #[cfg(test)]
@@ -123,6 +146,11 @@ fn cases() -> Cases {
             ),
         ],
         near_miss: vec![
+            Scene::traced()
+                .device("tap0", Some("tun"))
+                .link("tx_dropped", 5)
+                .drops("", "tun_net_xmit", 5)
+                .ring(0, 1000),
             Scene::counters()
                 .device("tap0", Some("tun"))
                 .with(|tap| tap.carrier = Some(false))

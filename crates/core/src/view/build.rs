@@ -141,6 +141,7 @@ impl<'a> Builder<'a> {
         let view = &mut self.namespaces[netns];
         view.seen = Some(namespace);
         view.label = label(namespace, self.live);
+        view.container = namespace.container.as_deref().or(view.container);
         view.sysctls.extend(namespace.sysctls.clone());
         view.protocols.read(&namespace.protocols, first);
         view.ovs.read(&namespace.ovs, first);
@@ -223,7 +224,9 @@ impl<'a> Builder<'a> {
             blur: 0,
             largest_burst: 0,
             examples: Vec::new(),
+            ring: Default::default(),
         });
+        tally.ring.iter().for_each(|ring| drops.ring.add(ring));
         drops.events = drops.events.saturating_add(tally.events);
         drops.packets = drops.packets.saturating_add(tally.packets);
         drops.largest_burst = drops.largest_burst.max(tally.largest_burst.unwrap_or(tally.packets));

@@ -2,6 +2,7 @@
 
 mod build;
 mod change;
+mod contention;
 mod machine;
 mod place;
 mod reader;
@@ -10,10 +11,12 @@ mod topology;
 use std::net::IpAddr;
 
 pub use change::{Amount, Change, Changes, step};
-pub use reader::{Competitor, ReaderVerdict};
+pub use contention::Competitor;
+pub use reader::ReaderVerdict;
 
 use crate::model::{
-    Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, Settings, Socket, Source,
+    Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, RingDrops, Settings, Socket,
+    Source,
 };
 
 #[derive(Debug)]
@@ -34,6 +37,7 @@ pub struct NamespaceView<'a> {
     pub seen: Option<&'a Namespace>,
     /// What reports call it; unset where the input has one nameless namespace.
     pub label: Option<String>,
+    pub container: Option<&'a str>,
     pub devices: Vec<DeviceView<'a>>,
     pub protocols: Changes<'a>,
     pub sockets: Vec<SocketView<'a>>,
@@ -93,6 +97,7 @@ pub struct TracedDrops<'a> {
     /// The most packets between two snapshots.
     pub largest_burst: u64,
     pub examples: Vec<&'a Example>,
+    pub ring: RingDrops,
 }
 
 impl TracedDrops<'_> {

@@ -6,7 +6,11 @@ use crate::text::shell_word;
 
 impl View<'_> {
     pub fn place(&self, spot: Spot) -> Place {
+        let container = |spot| self.namespace(spot).container;
+        let container = container(spot).or_else(|| container(self.peer(spot)?));
         Place {
+            container: container.map(str::to_owned),
+            vm: self.reader(spot).and_then(|reader| reader.vm.as_ref()?.name.clone()),
             netns: self.namespace(spot).label.clone(),
             device: self.device_name(spot).map(str::to_owned),
             ..Place::default()

@@ -9,6 +9,8 @@ mod ip;
 mod link;
 mod tap;
 mod tap_race;
+mod tap_reader;
+mod tap_vm;
 mod tcp;
 mod tunnel;
 mod udp;
@@ -68,6 +70,13 @@ pub static FAULTS: &[Fault] = &[
     fault("tap-queue-full", "a stalled guest behind a bridged tap", tap::bridged_tap),
     fault("tap-queue-full-tun", "a stalled VPN behind a routed tun", tap::routed_tun),
     fault("tap-queue-full-macvtap", "a stalled guest behind a macvtap", tap::macvtap),
+    fault("tap-queue-full-multiqueue", "one of a tap's seven queues is full", tap::multiqueue_tap),
+    fault("tap-queue-full-macvtap-multiqueue", "the same on a macvtap", tap::multiqueue_macvtap),
+    fault("tap-queue-full-starved", "a reader that shares its CPU with a hog", tap_reader::starved),
+    host_wide("tap-queue-full-throttled", "a reader with too small a CPU quota", tap_reader::throttled),
+    fault("tap-queue-full-burst", "an idle reader, and bursts longer than its ring", tap_reader::burst),
+    fault("tap-queue-full-qemu", "a real QEMU whose guest is paused", |site| tap_vm::paused(site, false)),
+    host_wide("tap-queue-full-vhost", "the same with vhost-net", |site| tap_vm::paused(site, true)),
     host_wide("tap-phantom-full", "two CPUs feed a macvtap with the race of Linux 4.15", tap_race::racy),
     fault("bridge-drop", "frames arrive on a port that is not forwarding", link::bridge_port_not_forwarding),
     fault("bridge-drop-isolated", "frames between two isolated bridge ports", link::bridge_ports_isolated),

@@ -20,6 +20,7 @@ struct {
 struct drop {
 	struct example example;
 	struct packet packet;
+	struct ring ring;
 	struct net_device *dev;
 	struct sock *sk; // the receiver
 };
@@ -141,6 +142,32 @@ static __always_inline bool locate(struct drop *drop, struct sk_buff *skb, u64 *
 	return true;
 }
 
+static __always_inline void look_at_ring(struct drop *drop, struct sk_buff *skb,
+					 const struct ring_layout *layout, const bool direct)
+{
+	struct site *site = &drop->example.site;
+	if (layout->full_reason ? site->reason != layout->full_reason : site->port)
+		return;
+	struct net_device *dev = device_of(skb, direct);
+	if (dev)
+		site->audience |= sample_ring(&drop->ring, skb, dev, layout, direct) << RING_SHIFT;
+}
+
+// Tells a burst from steady overload, which counters read now and then cannot.
+static __always_inline void count_run(struct tally *tally)
+{
+	enum { PAUSE_MS = 8, MOST = 0xffff };
+	u16 now = bpf_ktime_get_ns() >> 20;
+	if ((u16)(now - tally->last_ms) > PAUSE_MS) {
+		tally->run = 0;
+		tally->runs += tally->runs < MOST;
+	}
+	tally->last_ms = now;
+	tally->run += tally->run < MOST;
+	if (tally->run > tally->longest_run)
+		tally->longest_run = tally->run;
+}
+
 static __always_inline void count(struct drop *drop, struct sk_buff *skb,
 				  const struct control *settings, const bool direct)
 {
@@ -158,8 +185,20 @@ static __always_inline void count(struct drop *drop, struct sk_buff *skb,
 	if (segments > 1)
 		__sync_fetch_and_add(&tally->extra_segments, segments - 1);
 	barrier();
-	if (is_sampled(tally, settings) || example->first)
-		send_example(example, &drop->packet, skb, drop->dev, drop->sk, settings, direct);
+	example->wanted = is_sampled(tally, settings) || example->first;
+	barrier();
+	if (example->site.audience >> RING_SHIFT)
+		count_run(tally);
+	barrier();
+	if (!example->wanted)
+		return;
+	example->ring.size = 0;
+	if (example->site.audience >> RING_SHIFT) {
+		describe_ring(&drop->ring, example->site.audience >> RING_SHIFT, &settings->rings);
+		example->ring = drop->ring.state;
+	}
+	barrier();
+	send_example(example, &drop->packet, skb, drop->dev, drop->sk, settings, direct);
 }
 
 static __always_inline int handle_drop(u64 *arguments, const bool direct)
@@ -171,8 +210,11 @@ static __always_inline int handle_drop(u64 *arguments, const bool direct)
 		return 0;
 	struct drop *drop = &workspace->drops[workspace->depth++ % MAX_NESTING];
 	barrier();
-	if (locate(drop, skb, arguments, settings, direct))
+	if (locate(drop, skb, arguments, settings, direct)) {
+		look_at_ring(drop, skb, &settings->rings, direct);
+		barrier();
 		count(drop, skb, settings, direct);
+	}
 	barrier();
 	workspace->depth--;
 	return 0;

@@ -23,10 +23,11 @@ struct example {
 	char device[16];
 	u8 source[16], destination[16];
 	struct socket_state socket;
+	struct ring_state ring;
 	u32 length, true_size;
 	u16 source_port, destination_port;
 	u8 ip_version, ip_protocol, ttl, tcp_flags;
-	u8 has_ports, first, padding[6];
+	u8 has_ports, first, wanted, padding[5];
 };
 
 // A queue works on kernels from before ring buffers (5.8).
@@ -94,7 +95,7 @@ static __always_inline bool is_sampled(struct tally *tally, const struct control
 {
 	if (tally->round != settings->round) {
 		tally->round = settings->round;
-		tally->events_in_round = 0;
+		tally->events_in_round = tally->runs = tally->longest_run = 0;
 	}
 	u32 nth = ++tally->events_in_round;
 	return !(nth & (nth - 1)) && (nth & 0x55555555);

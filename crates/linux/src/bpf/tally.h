@@ -3,17 +3,20 @@
 #pragma once
 
 #include "packet.h"
+#include "ring.h"
 
 enum { AUDIENCE_UNICAST, AUDIENCE_GROUP, AUDIENCE_OTHER_HOST };
 // How much a key tells. A drop that finds no room is counted one level down.
 enum { DETAIL_SOCKET, DETAIL_DEVICE, DETAIL_OVERFLOW };
-enum { CAUSE_BUCKETS = 256 };
+enum { CAUSE_BUCKETS = 256, RING_SHIFT = 4 };
 
 struct site {
 	u64 location;
 	u32 reason, netns, ifindex, socket;
 	u16 port, ethertype;
-	u8 ip_protocol, audience, detail;
+	u8 ip_protocol;
+	u8 audience; // with the state of a tap's ring from RING_SHIFT up
+	u8 detail;
 	u8 epoch; // User space moves on to a new one so that it can delete the old keys safely.
 };
 
@@ -21,6 +24,8 @@ struct tally {
 	u64 events;
 	u64 extra_segments;
 	u32 round, events_in_round;
+	// At a full ring: runs of drops without a pause. `runs` and `longest_run` are of this round.
+	u16 last_ms, run, runs, longest_run;
 };
 
 // Written only by user space.
@@ -32,6 +37,7 @@ struct control {
 	u32 epoch;
 	u32 round; // rises with each read
 	u32 keys_deleted, repeats_taken;
+	struct ring_layout rings;
 };
 
 // Written only by the program.

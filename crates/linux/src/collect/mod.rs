@@ -4,6 +4,7 @@
 //! same few descriptors however many there are.
 
 mod conntrack;
+mod containers;
 mod discovery;
 mod driver;
 mod ethtool;
@@ -205,6 +206,7 @@ impl Collector {
                 let changes = signs.into_iter().flatten().fold(0, u64::wrapping_add) << 1;
                 let changes = changes | u64::from(device.carrier == Some(true));
                 device.holder = self.owners.find(held, Some(changes), gaps);
+                device.open_queues = self.owners.copies(held);
             }
         }
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use dropsleuth_core::model::{Device, Namespace, Neighbour, NetnsId, Settings, Socket, SocketKind};
 use dropsleuth_core::parse::procfs;
 
+use super::containers::Container;
 use super::driver::{self, DriverFacts};
 use super::ethtool::{Ethtool, ReplyBuffer};
 use super::gaps::{self, Gaps};
@@ -44,6 +45,7 @@ struct KnownDevice {
 
 #[derive(Debug, Default)]
 pub struct NamespaceReader {
+    pub container: Container,
     cookie: Option<u64>,
     facts_expire: Option<Instant>,
     sysctls: Settings,

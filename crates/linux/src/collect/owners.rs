@@ -34,6 +34,8 @@ struct Answer {
     /// Walks in a row that found nobody, as for a socket of the kernel's own.
     misses: u32,
     wanted: bool,
+    /// How many descriptors of it the holder has.
+    copies: Option<u32>,
 }
 
 #[derive(Debug, Default)]
@@ -94,6 +96,11 @@ impl Owners {
         self.remember(held, holder, drops, misses + 1)
     }
 
+    /// How often the holder that was last found has it open.
+    pub fn copies(&self, held: &Held) -> Option<u32> {
+        self.answers.get(held)?.copies.filter(|&copies| copies > 0)
+    }
+
     fn remember(
         &mut self,
         held: &Held,
@@ -102,7 +109,14 @@ impl Owners {
         misses: u32,
     ) -> Option<Process> {
         let process = holder.as_ref().map(|(_, process)| process.clone());
-        let answer = Answer { holder, drops, checked: Instant::now(), misses, wanted: true };
+        let copies = match (&self.walk, held, &process) {
+            (Some(walk), Held::File(target), Some(process)) => {
+                Some(walk.holders_of(*target).filter(|it| it.pid == process.pid).count() as u32)
+            }
+            _ => self.answers.get(held).and_then(|known| known.copies),
+        };
+        let checked = Instant::now();
+        let answer = Answer { holder, drops, checked, misses, wanted: true, copies };
         self.answers.insert(held.clone(), answer);
         process
     }

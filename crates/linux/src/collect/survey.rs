@@ -104,7 +104,10 @@ impl Survey {
                 }
             };
             match namespace {
-                Some(namespace) => snapshot.namespaces.push(namespace),
+                Some(namespace) => {
+                    let container = reader.container.of(place, depth);
+                    snapshot.namespaces.push(Namespace { container, ..namespace });
+                }
                 None => lost.push(place.id),
             }
         }

@@ -20,6 +20,8 @@ pub enum TunMode {
     Tun,
     /// Ethernet frames.
     Tap,
+    /// Ethernet frames; each call for the same name adds a queue.
+    MultiqueueTap,
 }
 
 /// Creates a tun or tap device, which lives as long as the file.
@@ -36,6 +38,7 @@ pub fn create_tun(name: &str, mode: TunMode) -> io::Result<File> {
     let kind = match mode {
         TunMode::Tun => libc::IFF_TUN,
         TunMode::Tap => libc::IFF_TAP,
+        TunMode::MultiqueueTap => libc::IFF_TAP | libc::IFF_MULTI_QUEUE,
     };
     request.ifr_ifru.ifru_flags = (kind | libc::IFF_NO_PI) as libc::c_short;
     // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.

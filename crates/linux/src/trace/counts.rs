@@ -6,6 +6,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use dropsleuth_core::model::RingDrops;
+
 use super::layout::Key;
 use super::program::Program;
 
@@ -17,6 +19,7 @@ pub struct Change {
     pub key: Key,
     pub events: u64,
     pub packets: u64,
+    pub ring: Option<RingDrops>,
 }
 
 struct Total {
@@ -36,7 +39,7 @@ impl Counts {
     pub fn read(&mut self, program: &mut Program) -> Vec<Change> {
         let now = Instant::now();
         let mut changes = Vec::new();
-        for (key, events, packets) in program.totals() {
+        for (key, events, packets, ring) in program.totals() {
             let total =
                 self.totals.entry(key).or_insert(Total { events: 0, packets: 0, changed: now });
             if packets > total.packets {
@@ -44,6 +47,7 @@ impl Counts {
                     key,
                     events: events - total.events,
                     packets: packets - total.packets,
+                    ring,
                 });
                 *total = Total { events, packets, changed: now };
             }

@@ -4,10 +4,13 @@ use std::net::{IpAddr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 use dropsleuth_core::model::{
-    Audience, DropSite, Example, Flow, IP_PROTOCOL_TCP, Socket, SocketKind,
+    Audience, DropSite, Example, Flow, IP_PROTOCOL_TCP, RingFill, Socket, SocketKind,
 };
 
+use super::rings::{RingLayout, RingState};
+
 const DETAIL_OVERFLOW: u8 = 2;
+const RING_SHIFT: u8 = 4;
 pub const MAX_QUEUED_REPEATS: u32 = 1024;
 
 #[repr(C)]
@@ -31,7 +34,11 @@ pub struct Key {
 pub struct Count {
     pub events: u64,
     pub extra_segments: u64,
-    sampling: [u32; 2],
+    pub round: u32,
+    events_in_round: u32,
+    current_run: [u16; 2],
+    pub runs: u16,
+    pub longest_run: u16,
 }
 
 #[repr(C)]
@@ -45,6 +52,7 @@ pub struct Control {
     pub round: u32,
     pub keys_deleted: u32,
     pub repeats_taken: u32,
+    pub rings: RingLayout,
 }
 
 #[repr(C)]
@@ -71,6 +79,7 @@ pub struct Sample {
     source: [u8; 16],
     destination: [u8; 16],
     socket: SocketState,
+    ring: RingState,
     length: u32,
     true_size: u32,
     source_port: u16,
@@ -100,12 +109,21 @@ impl Key {
             port: known(self.port),
             ethertype: self.ethertype,
             ip_protocol: known(self.ip_protocol),
-            audience: match self.audience {
+            audience: match self.audience & ((1 << RING_SHIFT) - 1) {
                 1 => Audience::Group,
                 2 => Audience::OtherHost,
                 _ => Audience::Unicast,
             },
             overflow: self.detail == DETAIL_OVERFLOW,
+            ring: self.ring(),
+        }
+    }
+
+    pub fn ring(&self) -> Option<RingFill> {
+        match self.audience >> RING_SHIFT {
+            1 => Some(RingFill::Full),
+            2 => Some(RingFill::HadRoom),
+            _ => None,
         }
     }
 }
@@ -142,6 +160,7 @@ impl Sample {
             tcp_flags: (has_ports && self.ip_protocol == IP_PROTOCOL_TCP).then_some(self.tcp_flags),
             buffer_chosen: socket.is_some().then_some(self.socket.buffer_chosen != 0),
             socket,
+            ring: self.ring.sample(),
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Exact drop tallies from a BPF program on the kernel's `kfree_skb` tracepoint.
 
+mod btf;
 mod counts;
 mod layout;
 mod program;
 pub(crate) mod reasons;
+mod rings;
 pub(crate) mod symbols;
 
 use std::cell::OnceCell;
@@ -15,6 +17,7 @@ use std::{env, mem};
 use dropsleuth_core::model::{DropSite, Example, NetnsId, Tally, Tracing};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use btf::Btf;
 use counts::Counts;
 use layout::{Key, MAX_QUEUED_REPEATS};
 use program::{Attachment, Program};
@@ -79,6 +82,8 @@ pub struct Tracer {
     details: HashMap<Key, Details>,
     new_keys: Vec<Key>,
     misses: u64,
+    /// The modules of tap drivers that were there when their rings were last looked for.
+    ring_modules: Option<Vec<&'static str>>,
 }
 
 impl Tracer {
@@ -115,6 +120,7 @@ impl Tracer {
             details: HashMap::new(),
             new_keys: Vec::new(),
             misses: 0,
+            ring_modules: None,
         })
     }
 
@@ -129,6 +135,7 @@ impl Tracer {
 
     /// The drops since the previous read, one tally for each site.
     pub fn read(&mut self) -> Vec<Tally> {
+        self.find_rings();
         let mut changes = self.counts.read(&mut self.program);
         changes.retain(|change| self.reasons().is_drop(change.key.reason));
         self.program.control.round = self.program.control.round.wrapping_add(1);
@@ -142,6 +149,9 @@ impl Tracer {
             let tally = tallies.entry(self.site(&change.key)).or_default();
             tally.events += change.events;
             tally.packets += change.packets;
+            if let Some(ring) = &change.ring {
+                tally.ring.get_or_insert_default().add(ring);
+            }
             tally.device = tally.device.take().or(details.device);
             tally.examples.extend(details.examples);
             tally.examples.truncate(EXAMPLES_PER_SITE);
@@ -162,6 +172,7 @@ impl Tracer {
     /// Their function names may be empty.
     pub fn wait(&mut self, timeout: Duration) -> Vec<DropSite> {
         let started = Instant::now();
+        self.find_rings();
         loop {
             self.take_samples();
             let left = timeout.saturating_sub(started.elapsed());
@@ -169,6 +180,22 @@ impl Tracer {
                 return mem::take(&mut self.new_keys).iter().map(|key| self.site(key)).collect();
             }
         }
+    }
+
+    /// Tells the program where taps keep their rings: at first, and when a driver was loaded.
+    fn find_rings(&mut self) {
+        let rings = &mut self.program.control.rings;
+        let modules = rings.modules_to_learn_from();
+        if self.ring_modules.as_ref().is_some_and(|tried| modules.iter().all(|m| tried.contains(m)))
+        {
+            return;
+        }
+        self.ring_modules = Some(modules);
+        let Some(kernel) = Btf::kernel() else { return };
+        let reasons = self.reasons.get_or_init(|| Reasons::of(&kernel));
+        rings.full_reason = reasons.value_of("FULL_RING").unwrap_or(0);
+        rings.learn(&kernel);
+        self.program.publish();
     }
 
     fn site(&self, key: &Key) -> DropSite {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{array, thread};
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, pod_read_unaligned};
+use dropsleuth_core::model::RingDrops;
 use libbpf_rs::{
     ErrorKind, Link, MapCore, MapFlags, MapHandle, MapType, Object, ObjectBuilder, Result,
     RingBuffer, RingBufferBuilder,
@@ -44,7 +45,7 @@ impl Program {
         let namespaces: Vec<u32> =
             options.netns.iter().flatten().filter_map(|&id| id.try_into().ok()).collect();
         let control = Control {
-            // Each key takes 24 bytes on every CPU: 12 MiB with 128 of them.
+            // Each key takes 32 bytes on every CPU: 16 MiB with 128 of them.
             capacity: if cpus <= 128 { 4096 } else { 2048 },
             filter_netns: options.netns.is_some().into(),
             first_netns: array::from_fn(|index| namespaces.get(index).copied().unwrap_or(0)),
@@ -89,13 +90,16 @@ impl Program {
     }
 
     /// Each key with its events and packets so far.
-    pub fn totals(&self) -> Vec<(Key, u64, u64)> {
+    pub fn totals(&self) -> Vec<(Key, u64, u64, Option<RingDrops>)> {
         let total = |key: Vec<u8>| {
             let per_cpu = self.tallies.lookup_percpu(&key, MapFlags::ANY).ok()??;
             let counts = per_cpu.iter().map(|bytes| pod_read_unaligned::<Count>(bytes));
-            let (events, extra) =
-                counts.fold((0, 0), |sum, cpu| (sum.0 + cpu.events, sum.1 + cpu.extra_segments));
-            Some((pod_read_unaligned(&key), events, events + extra))
+            let (events, extra) = counts
+                .clone()
+                .fold((0, 0), |sum, cpu| (sum.0 + cpu.events, sum.1 + cpu.extra_segments));
+            let key: Key = pod_read_unaligned(&key);
+            let ring = key.ring().map(|_| ring_drops(counts, self.control.round));
+            Some((key, events, events + extra, ring))
         };
         self.tallies.keys().filter_map(total).collect()
     }
@@ -140,6 +144,20 @@ impl Program {
         unsafe { sys::bpf_prog_get_info_by_fd(self.fd.as_raw_fd(), &mut info, &mut size) };
         info.recursion_misses
     }
+}
+
+fn ring_drops(per_cpu: impl Iterator<Item = Count>, round: u32) -> RingDrops {
+    let mut drops = RingDrops::default();
+    // A drop just before this round began may be counted only now.
+    let is_recent = |count: &Count| count.events > 0 && round.wrapping_sub(count.round) <= 1;
+    for (count, cpu) in per_cpu.zip(0..).filter(|(count, _)| is_recent(count)) {
+        drops.cpus.0.insert(cpu);
+        if count.round == round {
+            drops.runs += u64::from(count.runs);
+            drops.longest_run += u64::from(count.longest_run);
+        }
+    }
+    drops
 }
 
 fn load(attachment: Attachment, capacity: u32, namespaces: u32, doorbell: bool) -> Result<Object> {

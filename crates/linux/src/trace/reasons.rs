@@ -1,14 +1,10 @@
 //! Drop reason names, read from BTF because their numbers differ from kernel to kernel.
-#![allow(unsafe_code)]
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::{CStr, CString};
-use std::os::unix::ffi::OsStringExt;
-use std::ptr::NonNull;
-use std::{fs, slice};
+use std::fs;
 
-use libbpf_sys as sys;
+use super::btf::Btf;
 
 /// Subsystems, which may be modules, put their id above the low 16 bits.
 const FIRST_SUBSYSTEM_REASON: u32 = 1 << 16;
@@ -24,8 +20,15 @@ pub struct Reasons {
 
 impl Reasons {
     pub fn load() -> Self {
-        let built_in = Btf::kernel().map(|kernel| names_in(&kernel, 1)).unwrap_or_default();
-        Self { built_in, ..Self::default() }
+        Btf::kernel().map(|kernel| Self::of(&kernel)).unwrap_or_default()
+    }
+
+    pub(super) fn of(kernel: &Btf) -> Self {
+        Self { built_in: names_in(kernel, 1), ..Self::default() }
+    }
+
+    pub(super) fn value_of(&self, name: &str) -> Option<u32> {
+        self.built_in.iter().find(|(_, known)| *known == name).map(|(value, _)| *value)
     }
 
     pub fn exist(&self) -> bool {
@@ -64,10 +67,7 @@ fn names_in_modules() -> Names {
         return names;
     };
     for file in files.flatten().filter(|file| file.file_name() != "vmlinux") {
-        let name = CString::new(file.file_name().into_vec()).unwrap_or_default();
-        // SAFETY: both pointers are valid, and `kernel` outlives the module's BTF.
-        let module = unsafe { sys::btf__load_module_btf(name.as_ptr(), kernel.0.as_ptr()) };
-        if let Some(module) = NonNull::new(module).map(Btf) {
+        if let Some(module) = kernel.module(&file.file_name().to_string_lossy()) {
             names.extend(names_in(&module, kernel.type_count()));
         }
     }
@@ -88,47 +88,4 @@ fn names_in(btf: &Btf, first_type: u32) -> Names {
         }
     }
     names
-}
-
-/// libbpf-rs has a type for this, but cannot open a module's BTF.
-struct Btf(NonNull<sys::btf>);
-
-impl Btf {
-    fn kernel() -> Option<Self> {
-        // SAFETY: takes nothing, and returns null or an object that we own.
-        NonNull::new(unsafe { sys::btf__load_vmlinux_btf() }).map(Self)
-    }
-
-    fn type_count(&self) -> u32 {
-        // SAFETY: the object is alive.
-        unsafe { sys::btf__type_cnt(self.0.as_ptr()) }
-    }
-
-    fn text(&self, offset: u32) -> &str {
-        // SAFETY: libbpf returns null or a C string that lives as long as the object.
-        unsafe {
-            let text = sys::btf__name_by_offset(self.0.as_ptr(), offset);
-            if text.is_null() { "" } else { CStr::from_ptr(text).to_str().unwrap_or("") }
-        }
-    }
-
-    fn enum_at(&self, id: u32) -> Option<(&str, &[sys::btf_enum])> {
-        // SAFETY: libbpf returns null or a type that lives as long as the object, and has checked
-        // that an enum is followed by as many members as the low bits of `info` say.
-        unsafe {
-            let pointer = sys::btf__type_by_id(self.0.as_ptr(), id);
-            let header = pointer.as_ref()?;
-            ((header.info >> 24) & 0x1f == sys::BTF_KIND_ENUM).then(|| {
-                let count = (header.info & 0xffff) as usize;
-                (self.text(header.name_off), slice::from_raw_parts(pointer.add(1).cast(), count))
-            })
-        }
-    }
-}
-
-impl Drop for Btf {
-    fn drop(&mut self) {
-        // SAFETY: we own the object, and nothing borrows from it any more.
-        unsafe { sys::btf__free(self.0.as_ptr()) }
-    }
 }

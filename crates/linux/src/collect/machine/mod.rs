@@ -11,6 +11,7 @@ use std::hash::Hash;
 use std::time::{Duration, Instant};
 
 use dropsleuth_core::model::{Device, Machine, Namespace, NetnsId, Snapshot, TapTraffic};
+use rustix::time::{ClockId, clock_gettime};
 
 use super::place::Reach;
 use super::{Collector, Depth, driver, files};
@@ -50,7 +51,7 @@ impl<K: Eq + Hash> Gains<K> {
 
 #[derive(Debug, Default)]
 pub struct MachineReader {
-    /// When the last reading began, and how long its part that ticks repeat took.
+    /// When the last reading began, and the CPU time that it spent on processes.
     last: Option<(Instant, Duration)>,
     cpus: cpus::Cpus,
     tasks: tasks::Tasks,
@@ -101,12 +102,14 @@ impl MachineReader {
                 };
                 let before = self.taps.get(&(namespace.id, ifindex)).copied();
                 let before = before.unwrap_or(if self.last.is_some() { [0; 2] } else { now });
-                let [passed, dropped] = [0, 1].map(|at| now[at].abs_diff(before[at]));
+                let [passed, dropped] = [0, 1].map(|at| now[at].saturating_sub(before[at]));
                 totals.insert((namespace.id, ifindex), now);
                 let Some(holder) = &device.holder else { continue };
                 holders.insert(holder.pid);
                 if dropped > 0 {
                     losers.insert(holder.pid);
+                }
+                if dropped > 0 || passed > 0 {
                     taps.push(TapTraffic { netns: namespace.id, ifindex, passed, dropped });
                 }
             }
@@ -114,25 +117,34 @@ impl MachineReader {
         if !is_full && (losers.is_empty() || !self.last.is_none_or(is_due)) {
             return None;
         }
-        let began = Instant::now();
+        let (began, spent) = (Instant::now(), cpu_time());
         let mut machine = Machine {
             interval_us: self.last.map(|(last, _)| (began - last).as_micros() as u64),
             taps,
             ..Machine::default()
         };
         self.tasks.read(&mut machine, &holders, if is_full { &holders } else { &losers });
-        let took = began.elapsed();
+        let took = cpu_time().saturating_sub(spent);
         self.cpus.read(&mut machine, is_full);
         (self.last, self.taps) = (Some((began, took)), totals);
         Some(machine)
     }
 }
 
+/// Not the clock's time, which grows just when the host is short of CPU and readings matter most.
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
 fn tap_counters(device: &Device) -> Option<[u64; 2]> {
     let get = |name| device.stats.get(name);
     match device.kind.as_deref()? {
         "tun" => Some([get("tx_packets")?, get("tx_dropped")? + get("tx_fifo_errors")?]),
-        "macvtap" | "ipvtap" => Some([get("rx_packets")?, get("rx_dropped")?]),
+        "macvtap" | "ipvtap" => {
+            // A packet is counted as received before the ring refuses it.
+            let dropped = get("rx_dropped")?;
+            Some([get("rx_packets")?.saturating_sub(dropped), dropped])
+        }
         _ => None,
     }
 }

@@ -63,14 +63,32 @@ impl Tasks {
             let owner = owner.filter(|pid| stat.is_kernel_thread && holders.contains(pid));
             owner.map(|pid| workers.entry(pid).or_default().push(stat.process.pid)).is_none()
         });
-        for (rank, (stat, cpu_us)) in all.into_iter().enumerate() {
-            let pid = stat.process.pid;
-            let is_busy = cpu_us.map_or(stat.process.state == Some('R'), |us| us > 0);
-            let is_busy = is_busy && rank < MOST_OTHERS && pid != std::process::id();
-            if is_busy || holders.contains(&pid) {
-                let workers = workers.remove(&pid).unwrap_or_default();
-                let task = self.task(stat, cpu_us, holders.contains(&pid), workers);
-                machine.tasks.extend((is_busy || wanted.contains(&pid)).then_some(task));
+        let (own, others): (Vec<_>, Vec<_>) =
+            all.into_iter().partition(|(stat, _)| wanted.contains(&stat.process.pid));
+        let mut read = |(stat, cpu_us): (Stat, Option<u64>)| {
+            let workers = workers.remove(&stat.process.pid).unwrap_or_default();
+            let holds_tap = holders.contains(&stat.process.pid);
+            self.task(stat, cpu_us, holds_tap, workers)
+        };
+        machine.tasks = own.into_iter().map(&mut read).collect();
+
+        // On a large host, who competes for a reader's CPU need not be among the busiest of all.
+        let threads = machine.tasks.iter().flat_map(|task| &task.threads);
+        let contested: BTreeSet<_> =
+            threads.filter(|t| is_at_work(t)).map(|t| t.last_cpu).collect();
+        for (rank, (stat, cpu_us)) in others.into_iter().enumerate() {
+            let is_busy = stat.process.pid != std::process::id()
+                && cpu_us.map_or(stat.process.state == Some('R'), |us| us > 0);
+            let has_room = machine.tasks.len() < wanted.len() + 2 * MOST_OTHERS;
+            let is_near = has_room && contested.contains(&Some(stat.last_cpu));
+            if is_busy && (rank < MOST_OTHERS || is_near) {
+                machine.tasks.push(read((stat, cpu_us)));
+            } else if holders.contains(&stat.process.pid) {
+                let task = read((stat, cpu_us));
+                let competes = |t: &Thread| is_at_work(t) && contested.contains(&t.last_cpu);
+                if has_room && task.threads.iter().any(competes) {
+                    machine.tasks.push(task);
+                }
             }
         }
         self.last = began;
@@ -133,6 +151,10 @@ impl Tasks {
             name: stat.process.name,
         })
     }
+}
+
+fn is_at_work(thread: &Thread) -> bool {
+    thread.state == Some('R') || thread.cpu_us > Some(0)
 }
 
 fn stat(pid: u32, directory: &str) -> Option<Stat> {
