@@ -3,6 +3,7 @@
 mod commands;
 mod device_arg;
 mod files;
+mod input;
 mod interrupt;
 mod output;
 mod render;

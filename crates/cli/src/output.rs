@@ -1,15 +1,19 @@
 //! The flags and the output that all reporting commands share.
 
+use std::cell::RefCell;
 use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::redact::Redactor;
 use dropsleuth_core::report::{Cause, Report};
 use dropsleuth_core::text::printable;
 use maud::Markup;
 use serde_json::Value;
 
 use crate::files;
+use crate::render::redacted::Redacted;
 use crate::render::terminal::{LOSS, RISK, Terminal};
 use crate::render::{self, html};
 
@@ -54,6 +58,13 @@ pub struct OutputArgs {
     /// Show harmless findings and all evidence too
     #[arg(long)]
     pub all: bool,
+
+    /// Replace addresses, MACs and host names with stand-ins, also in a saved recording
+    #[arg(long)]
+    pub redact: bool,
+
+    #[arg(skip)]
+    redactor: RefCell<Redactor>,
 }
 
 impl OutputArgs {
@@ -62,15 +73,37 @@ impl OutputArgs {
         self.html.as_deref().map_or(Ok(()), files::check_writable)
     }
 
+    /// Lets `--redact` know host names that the report itself may only mention in passing.
+    pub fn learn_names(&self, recordings: &[Recording]) {
+        recordings.iter().for_each(|recording| self.redactor.borrow_mut().learn_hosts(recording));
+    }
+
+    /// Saves a recording, with the same stand-ins as the report if it is redacted.
+    pub fn save(&self, path: &Path, recording: &Recording) -> Result<()> {
+        match self.redact {
+            true => files::save_recording(path, &self.redactor.borrow_mut().copy(recording)?),
+            false => files::save_recording(path, recording),
+        }
+    }
+
     pub fn emit(&self, mut report: Report, sections: &[&dyn Section]) -> Result<Status> {
         report.ignore(&self.ignore);
+        let redacted: Vec<_> = sections
+            .iter()
+            .map(|&section| Redacted { section, redactor: &self.redactor })
+            .collect();
+        let mut sections = sections.to_vec();
+        if self.redact {
+            report = self.redactor.borrow_mut().copy(&report)?;
+            sections = redacted.iter().map(|section| section as &dyn Section).collect();
+        }
         if self.json {
             print_json(&report_json(&report, sections)?)?;
         } else {
-            print(&render::report::text(&report, sections, self.all))?;
+            print(&render::report::text(&report, &sections, self.all))?;
         }
         if let Some(path) = &self.html {
-            let page = html::report_page(&report, sections).into_string();
+            let page = html::report_page(&report, &sections).into_string();
             files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
         }
         Ok(if report.has_loss() { Status::LossFound } else { Status::Done })

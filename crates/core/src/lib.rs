@@ -2,14 +2,17 @@
 #![forbid(unsafe_code)]
 
 pub mod changes;
+pub mod diff;
 pub mod format;
 mod ledger;
 pub mod model;
 pub mod parse;
+pub mod redact;
 pub mod report;
 pub mod rules;
 pub mod tables;
 pub mod text;
+pub mod timeline;
 pub mod view;
 
-pub use rules::diagnose;
+pub use rules::{diagnose, diagnose_all};

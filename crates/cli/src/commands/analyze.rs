@@ -1,26 +1,55 @@
 //! `dropsleuth analyze`.
 
-use std::fs::File;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use dropsleuth_core::format;
+use anyhow::{Result, bail};
+use dropsleuth_core::diagnose_all;
 
+use crate::input;
 use crate::output::{OutputArgs, Status};
+use crate::render::timeline::OverTime;
+use crate::render::unread::UnreadLines;
 
-/// Give the findings of a saved recording
+const FORMATS: &str = "\
+Reads, in any mix and as people paste it:
+  ifconfig, ip -s link (also -j), netstat -i, ethtool -S/-g/-k/-l/-i, tc -s qdisc, nstat, netstat -s,
+  ss -m/-l/-i, conntrack -S, ovs-dpctl show, sysctl, uname, dmesg and journal lines, /proc/interrupts,
+  /proc/net/{dev,snmp,snmp6,netstat,softnet_stat,udp,sockstat,stat/*}, iperf3, netperf, ping,
+  ftrace and perf script text; sosreports, folders and archives of these; and saved recordings.
+
+Examples:
+  dropsleuth analyze ticket.txt
+  dropsleuth analyze sosreport-hv3.tar.xz --html report.html
+  ssh hv3 'ip -s -d link; nstat -asz' | dropsleuth analyze -";
+
+/// Find the loss in pasted output, an sosreport or a saved recording
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  dropsleuth analyze outage.drops")]
+#[command(after_help = FORMATS)]
 pub struct Args {
-    /// A file written by `diagnose --save`
-    input: PathBuf,
+    /// Files, folders or archives; - is standard input. Give samples of one host oldest first
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+
+    /// Save what was read as a recording, such as a redacted one to pass on
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
 
     #[command(flatten)]
     output: OutputArgs,
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    let read = || -> Result<_> { Ok(format::read(File::open(&args.input)?)?) };
-    let recording = read().with_context(|| format!("cannot read {}", args.input.display()))?;
-    args.output.emit(dropsleuth_core::diagnose(&recording), &[])
+    args.output.check()?;
+    let loaded = input::load(&args.inputs)?;
+    args.output.learn_names(&loaded.recordings);
+    match (&args.save, &loaded.recordings[..]) {
+        (None, _) => {}
+        (Some(path), [recording]) => args.output.save(path, recording)?,
+        (Some(_), all) => {
+            bail!("--save holds one host, and the input has {}; give them one at a time", all.len())
+        }
+    }
+    let unread =
+        UnreadLines { lines: &loaded.unread, count: loaded.unread_count, all: args.output.all };
+    args.output.emit(diagnose_all(&loaded.recordings), &[&OverTime(&loaded.recordings), &unread])
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
 use crate::output::{OutputArgs, Status};
+use crate::render::timeline::OverTime;
 use crate::window::{Window, WindowArgs};
 use crate::{files, interrupt};
 
@@ -63,8 +64,11 @@ pub fn run(args: Args) -> Result<Status> {
     })?;
     let recording = watch.finish();
     // A full disk must not cost the user the report as well.
-    let saved = args.save.map(|path| files::save_recording(&path, &recording)).transpose();
-    let status = args.output.emit(dropsleuth_core::diagnose(&recording), &[])?;
+    let saved = args.save.as_ref().map(|path| args.output.save(path, &recording)).transpose();
+    let status = args.output.emit(
+        dropsleuth_core::diagnose(&recording),
+        &[&OverTime(std::slice::from_ref(&recording))],
+    )?;
     let saw_nothing = recording.snapshots.iter().all(|snapshot| snapshot.namespaces.is_empty());
     ensure!(!saw_nothing, "no namespace could be read, so nothing was checked; run it with sudo");
     saved.map(|_| status)

@@ -4,6 +4,7 @@ mod agent;
 mod analyze;
 mod capture;
 mod diagnose;
+mod diff;
 mod explain;
 mod history;
 mod lab;
@@ -24,6 +25,7 @@ pub enum Command {
     Pcap(pcap::Args),
     Capture(capture::Args),
     Probe(probe::Args),
+    Diff(diff::Args),
     Explain(explain::Args),
     Lab(lab::Args),
     Agent(agent::Args),
@@ -40,6 +42,7 @@ impl Command {
             Command::Pcap(args) => pcap::run(args),
             Command::Capture(args) => capture::run(args),
             Command::Probe(args) => probe::run(args),
+            Command::Diff(args) => diff::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Lab(args) => lab::run(args),
             Command::Agent(args) => agent::run(args),

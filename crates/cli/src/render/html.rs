@@ -4,6 +4,7 @@ use dropsleuth_core::report::{Advice, Finding, Report, Severity};
 use dropsleuth_core::text::{count, number};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+use super::terminal::Align;
 use super::wording;
 use crate::output::Section;
 
@@ -47,6 +48,20 @@ pub fn report_page_after(lead: Markup, report: &Report, sections: &[&dyn Section
         (closing(report))
     };
     page(&headline(report), &subtitle, body)
+}
+
+/// The same table that [`super::terminal::Terminal::table`] prints; nothing if it has no rows.
+pub fn table(columns: &[(&str, Align)], rows: Vec<Vec<String>>) -> Markup {
+    html! {
+        @if !rows.is_empty() {
+            table {
+                tr { @for (title, align) in columns { th.num[*align == Align::Right] { (title) } } }
+                @for row in rows {
+                    tr { @for (cell, (_, align)) in row.iter().zip(columns) { td.num[*align == Align::Right] { (cell) } } }
+                }
+            }
+        }
+    }
 }
 
 fn headline(report: &Report) -> String {

@@ -3,8 +3,12 @@
 pub mod captures;
 pub mod chart;
 pub mod history;
+pub mod diff;
 pub mod html;
+pub mod redacted;
 pub mod report;
 pub mod terminal;
 pub mod top;
+pub mod timeline;
+pub mod unread;
 mod wording;

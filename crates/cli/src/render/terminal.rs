@@ -41,6 +41,18 @@ impl Terminal {
         self.text.trim_end().to_owned() + "\n"
     }
 
+    /// Adds another's text, passing what lies between its colour codes through `rewrite`.
+    pub fn append(&mut self, other: Terminal, mut rewrite: impl FnMut(&str) -> String) {
+        for (index, piece) in other.text.split('\x1b').enumerate() {
+            let code = if index == 0 { 0 } else { piece.find('m').map_or(0, |at| at + 1) };
+            self.text.extend([
+                if index == 0 { "" } else { "\x1b" },
+                &piece[..code],
+                &rewrite(&piece[code..]),
+            ]);
+        }
+    }
+
     /// One line, never wrapped.
     pub fn line(&mut self, spans: &[Span]) {
         for (style, text) in spans {

@@ -34,7 +34,7 @@ impl Counter {
             Counter::Ovs(name) => view.namespace(spot).ovs.get(name),
             Counter::Link(name) => view.device(spot)?.stats.get(name),
             Counter::Xdp => Change::sum(
-                drivers::moved(view.device(spot)?, Meaning::XdpDrop)
+                drivers::moved(view.device(spot)?, &[Meaning::XdpDrop])
                     .into_iter()
                     .map(|(_, change)| change),
             ),

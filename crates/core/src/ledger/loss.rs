@@ -121,7 +121,8 @@ impl<'a> Loss<'a> {
     }
 
     pub fn evidence(&self) -> Vec<Evidence> {
-        let from_trace = |text: String| Evidence { text, origin: TRACE_ORIGIN.to_owned() };
+        let origin = self.traced.iter().find_map(|drops| drops.origin).unwrap_or(TRACE_ORIGIN);
+        let from_trace = |text: String| Evidence { text, origin: origin.to_owned() };
         let mut sites: BTreeMap<String, u64> = BTreeMap::new();
         for drops in &self.traced {
             let packets = sites.entry(describe(drops.site)).or_default();

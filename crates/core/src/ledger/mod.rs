@@ -15,12 +15,17 @@ pub use counter::{Counter, holds_filters};
 pub use loss::{Loss, TRACE_ORIGIN, describe};
 pub use site::Site;
 
-use crate::report::{Cause, Confidence, Finding, SetAside};
+use crate::report::{Accounting, Cause, Confidence, Finding, Report, SetAside};
 use crate::tables::overlaps::{self, Overlap, Reach};
 use crate::view::{Spot, TracedDrops, View};
 
-pub const TOTAL_NOTE: &str = "This is a total since boot or since the counter was reset: it does not \
-    show that packets are being lost now. Two readings some seconds apart do.";
+pub fn warn_of_total(finding: &mut Finding) {
+    finding.next_step(
+        "This is a total since boot, which does not show loss now. Run the same command again after 10 s and \
+         give both outputs, or watch the host.",
+        "sudo dropsleuth diagnose".to_owned(),
+    );
+}
 
 /// How one cause shows in the trace and in counters.
 #[derive(Debug, Clone, Copy)]
@@ -45,6 +50,7 @@ pub struct Ledger<'a> {
     unclaimed: Vec<Vec<TracedDrops<'a>>>,
     debits: HashMap<(Spot, Counter), u64>,
     findings: Vec<Finding>,
+    notes: Vec<String>,
     set_aside: BTreeMap<&'static str, u64>,
 }
 
@@ -59,6 +65,7 @@ impl<'a> Ledger<'a> {
             unclaimed,
             debits: HashMap::new(),
             findings: Vec::new(),
+            notes: view.recording.notes.clone(),
             set_aside: BTreeMap::new(),
         };
         for (bond, device) in view.devices().filter(|(_, device)| device.is_kind("bond")) {
@@ -110,6 +117,10 @@ impl<'a> Ledger<'a> {
         most: u64,
         wanted: impl Fn(&TracedDrops) -> bool,
     ) -> Option<Loss<'a>> {
+        // Drops of unknown place may be those of a namespace that was not chosen.
+        if self.view.recording.scoped && spot == self.view.nowhere() {
+            return None;
+        }
         let sum = |counters: &[Counter]| {
             counters.iter().map(|&counter| self.balance(spot, counter)).fold(0, u64::saturating_add)
         };
@@ -195,14 +206,24 @@ impl<'a> Ledger<'a> {
         finding.packets = Some(loss.packets);
         finding.evidence = loss.evidence();
         if loss.is_total() {
-            finding.note(TOTAL_NOTE);
+            warn_of_total(finding);
         }
         finding
     }
 
     /// Opens a finding that counts no packets.
     pub fn remark(&mut self, cause: Cause, confidence: Confidence, spot: Spot) -> &mut Finding {
-        self.findings.push(Finding::new(cause, confidence, None, self.view.place(spot)));
+        self.add(Finding::new(cause, confidence, None, self.view.place(spot)))
+    }
+
+    /// A remark on the report as a whole.
+    pub fn note(&mut self, note: String) {
+        self.notes.push(note);
+    }
+
+    /// Adds a finding that rests on none of the ledger's accounts.
+    pub fn add(&mut self, finding: Finding) -> &mut Finding {
+        self.findings.push(finding);
         let last = self.findings.len() - 1;
         &mut self.findings[last]
     }
@@ -252,12 +273,18 @@ impl<'a> Ledger<'a> {
         self.findings.iter().any(|finding| finding.cause == cause)
     }
 
-    pub fn close(self) -> (Vec<Finding>, Vec<SetAside>) {
+    pub fn close(self) -> Report {
         let set_aside = self
             .set_aside
             .into_iter()
             .map(|(what, packets)| SetAside { what: what.to_owned(), packets });
-        (self.findings, set_aside.collect())
+        let accounting = Accounting { set_aside: set_aside.collect(), ..Accounting::default() };
+        Report {
+            findings: self.findings,
+            notes: self.notes,
+            accounting: Some(accounting),
+            ..Report::default()
+        }
     }
 }
 

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Counters, Host, Machine, Namespace, NeighbourTable, Origin, Settings, SoftnetCpu, Tally,
-    Tracing,
+    Counters, Host, Machine, Measurement, Namespace, NeighbourTable, Origin, Settings, SoftnetCpu,
+    Tally, Tracing,
 };
 use crate::report::Unchecked;
 
@@ -23,6 +23,9 @@ pub struct Recording {
     pub tracing_needs: Option<String>,
     /// Oldest first. Those between the first and the last may leave out what did not change.
     pub snapshots: Vec<Snapshot>,
+    pub measurements: Vec<Measurement>,
+    /// What was assumed where the input was ambiguous.
+    pub notes: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]

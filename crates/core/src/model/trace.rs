@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{CpuSet, NetnsId, Socket};
+use super::{CpuSet, NetnsId, Origin, Socket};
 
 /// How drops were traced.
 #[skip_serializing_none]
@@ -115,6 +115,8 @@ pub struct Tally {
     pub largest_burst: Option<u64>,
     /// The device's name at the time, in case no snapshot saw it.
     pub device: Option<String>,
+    /// The first line of a pasted trace that shows the site.
+    pub origin: Option<Origin>,
     /// A few of the dropped packets.
     pub examples: Vec<Example>,
     pub ring: Option<RingDrops>,

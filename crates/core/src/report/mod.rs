@@ -93,6 +93,37 @@ impl Report {
         report
     }
 
+    /// Joins the reports of several hosts, each of which has its [`Coverage`].
+    pub fn of_hosts(reports: impl Iterator<Item = Report>) -> Self {
+        let mut all = Self { accounting: Some(Accounting::default()), ..Self::default() };
+        for report in reports {
+            let host = report.coverage.and_then(|coverage| coverage.host);
+            let on_host = |finding: Finding| Finding {
+                place: Place { host: host.clone(), ..finding.place },
+                ..finding
+            };
+            all.findings.extend(report.findings.into_iter().map(on_host));
+            let new_gaps: Vec<_> =
+                report.unchecked.into_iter().filter(|gap| !all.unchecked.contains(gap)).collect();
+            all.unchecked.extend(new_gaps);
+            all.notes.extend(
+                report.notes.into_iter().map(|note| {
+                    host.as_ref().map_or(note.clone(), |host| format!("{host}: {note}"))
+                }),
+            );
+        }
+        // What one host measured end to end, another may have counted as its own drops.
+        if all.losses().any(|finding| finding.cause != Cause::PathLoss && finding.packets.is_some())
+        {
+            all.findings
+                .iter_mut()
+                .filter(|finding| finding.cause == Cause::PathLoss)
+                .for_each(|finding| finding.packets = None);
+        }
+        all.rank();
+        all
+    }
+
     pub fn losses(&self) -> impl Iterator<Item = &Finding> {
         self.findings.iter().filter(|finding| finding.severity == Severity::Loss)
     }

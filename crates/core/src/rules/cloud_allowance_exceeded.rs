@@ -46,7 +46,7 @@ const ALLOWANCES: &[(&str, &str, &str)] = &[
 ];
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    for mut loss in nic::losses(view, Meaning::Allowance) {
+    for mut loss in nic::losses(view, &[Meaning::Allowance]) {
         loss.counters.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
         let allowance = |label: &str| ALLOWANCES.iter().find(|(word, ..)| label.contains(word));
         let exceeded: Vec<_> =

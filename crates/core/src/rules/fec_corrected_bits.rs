@@ -20,7 +20,7 @@ corrected-bit and per-lane counters grow on a healthy link, and no frame is lost
 Errors that FEC cannot repair show as `physical-link-errors`.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    for loss in nic::losses(view, Meaning::CorrectedBits) {
+    for loss in nic::losses(view, &[Meaning::CorrectedBits]) {
         let finding = ledger.remark(RULE.cause, Confidence::Confirmed, loss.spot);
         finding.severity = Severity::Harmless;
         finding.evidence = loss.evidence();

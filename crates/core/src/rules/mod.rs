@@ -3,6 +3,8 @@
 mod advice;
 mod conntrack;
 mod guest;
+mod known_bugs;
+mod measured;
 mod needs;
 mod nic;
 #[cfg(test)]
@@ -56,7 +58,7 @@ mod unhandled_protocol;
 
 use crate::ledger::Ledger;
 use crate::model::Recording;
-use crate::report::{Accounting, Cause, Coverage, Report};
+use crate::report::{Cause, Coverage, Report};
 use crate::view::View;
 
 /// What most rules use.
@@ -132,17 +134,21 @@ pub fn diagnose(recording: &Recording) -> Report {
     for rule in RULES {
         (rule.check)(&view, &mut ledger);
     }
-    let (mut findings, set_aside) = ledger.close();
-    guest::explain(&view, &mut findings);
-    let mut report = Report {
-        findings,
-        unchecked: needs::unchecked(&view, RULES),
-        coverage: Some(coverage(&view)),
-        accounting: Some(Accounting { set_aside, ..Accounting::default() }),
-        ..Report::default()
-    };
+    let mut report = ledger.close();
+    guest::explain(&view, &mut report.findings);
+    known_bugs::annotate(&view, &mut report.findings);
+    report.unchecked = needs::unchecked(&view, RULES);
+    report.coverage = Some(coverage(&view));
     report.rank();
     report
+}
+
+/// One report on several recordings, whose findings then name their hosts.
+pub fn diagnose_all(recordings: &[Recording]) -> Report {
+    match recordings {
+        [only] => diagnose(only),
+        _ => Report::of_hosts(recordings.iter().map(diagnose)),
+    }
 }
 
 /// The documentation of a cause, as paragraphs of Markdown.
@@ -159,6 +165,7 @@ fn coverage(view: &View) -> Coverage {
             .snapshots
             .first()
             .and_then(|first| first.time_us)
+            .filter(|_| view.is_live())
             .map(|us| us as f64 / 1e6),
         seconds: view.seconds(),
         namespaces: view.namespaces.iter().filter(|namespace| namespace.label.is_some()).count(),

@@ -1,6 +1,8 @@
 //! A packet was too large for the next link.
 
+use super::nic;
 use super::prelude::*;
+use crate::tables::drivers::Meaning;
 
 pub const RULE: Rule = Rule {
     cause: Cause::MtuExceeded,
@@ -41,6 +43,21 @@ const BRIDGE: Signature = Signature {
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for (spot, _) in view.devices().filter(|(_, device)| device.is_kind("veth")) {
         at_veth(view, ledger, spot);
+    }
+    for loss in
+        nic::losses(view, &[Meaning::Oversize]).filter(|loss| nic::is_hardware(view, loss.spot))
+    {
+        ledger.debit(loss.spot, Link("rx_errors"), loss.packets);
+        ledger.debit(loss.spot, Link("rx_dropped"), loss.packets);
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.confidence = Confidence::Likely;
+        finding.path = view.lost_entering(loss.spot);
+        finding.summary = format!(
+            "{} refused {} for their length: most likely a sender on this network has a larger MTU.",
+            with_mtu(view, loss.spot),
+            count(loss.packets, "frame"),
+        );
+        raise_mtu(view, loss.spot, None, finding);
     }
     for loss in ledger.claim_everywhere(&BRIDGE) {
         let finding = ledger.book(RULE.cause, &loss);
@@ -155,6 +172,14 @@ fn at_router(view: &View, loss: &Loss, finding: &mut Finding) {
 fn cases() -> Cases {
     Cases {
         fire: vec![
+            (
+                Scene::counters()
+                    .device("eth0", None)
+                    .link("rx_errors", 6)
+                    .link("rx_length_errors", 6)
+                    .driver("rx_oversize_pkts_phy", 6),
+                Some(6),
+            ),
             (Scene::counters().protocol("IpFragFails", 25), Some(25)),
             (
                 Scene::traced().protocol("Ip6FragFails", 25).drops(

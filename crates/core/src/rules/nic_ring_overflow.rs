@@ -1,8 +1,11 @@
 //! The NIC had a frame and nowhere to put it.
 
+use std::collections::BTreeMap;
+
 use super::nic;
 use super::prelude::*;
-use crate::tables::drivers::Meaning;
+use crate::model::Nic;
+use crate::tables::drivers::{self, Meaning};
 
 pub const RULE: Rule = Rule {
     cause: Cause::NicRingOverflow,
@@ -25,20 +28,46 @@ A longer ring rides out bursts. For steady overload, spread the work over more q
 CPUs.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    for loss in
-        nic::losses(view, Meaning::RingOverflow).filter(|loss| nic::is_hardware(view, loss.spot))
-    {
-        let Some(device) = view.device(loss.spot) else { continue };
-        let (spot, word) = (loss.spot, view.device_word(loss.spot));
+    nic::note_false_alarms(view, ledger);
+    for (spot, device) in view.devices().filter(|(spot, _)| nic::is_hardware(view, *spot)) {
+        let mut counters = drivers::moved(device, &[Meaning::RingOverflow, Meaning::PortOverflow]);
+        let is_guess = counters.is_empty();
+        if is_guess {
+            // Counters that no table knows may overlap, so only the largest is believed.
+            let strange = drivers::unknown(device, nic::BUFFER_WORDS).into_iter();
+            counters.extend(strange.filter(|(label, _)| !label.contains("tx")).take(1));
+        }
+        let loss = Loss::counted(spot, drivers::sum(&counters), counters);
+        if loss.packets == 0 {
+            continue;
+        }
+        let is_port =
+            drivers::sum(&drivers::moved(device, &[Meaning::PortOverflow])) > loss.packets / 2;
+        let word = view.device_word(spot);
         let finding = ledger.book(RULE.cause, &loss);
         finding.place.direction = Some(Direction::Ingress);
-        finding.path = nic::path(view, spot, "receive ring");
+        finding.path = nic::path(view, spot, if is_port { "NIC buffer" } else { "receive ring" });
         finding.out_of = out_of(&loss, device.stats.get("rx_packets"));
         finding.summary = format!(
-            "{} dropped {} because the host did not empty its receive ring in time.",
-            view.the_device(spot),
+            "{} dropped {} because {}.",
+            view.device_name(spot).unwrap_or("The NIC"),
             count(loss.packets, "packet"),
+            if is_port {
+                "it could not pass them on to the host in time"
+            } else {
+                "the host did not empty its receive ring in time"
+            },
         );
+        if is_guess {
+            finding.confidence = Confidence::Possible;
+            finding.note(
+                "This counter is in no driver's table: only its name suggests a lack of buffers.",
+            );
+        }
+        if is_port {
+            finding.next_step("If a longer ring does not help, check the PCIe link's speed and width, and deep CPU sleep states.", "lspci -vv | grep -E 'Ethernet|LnkSta:'".to_owned());
+        }
+        cite_interrupts(view, spot, finding);
         match device.facts.rings.as_ref().and_then(|rings| rings.rx.zip(rings.rx_max)) {
             Some((now, most)) if now < most => finding.remedy(
                 format!("Lengthen the ring from {now} to {most} entries. Most drivers reset the link for a moment."),
@@ -70,10 +99,53 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
 }
 
+/// Says so where one CPU takes nearly all of the NIC's interrupts.
+fn cite_interrupts(view: &View, spot: Spot, finding: &mut Finding) {
+    let Some(machine) = view.machine() else { return };
+    let is_its_own =
+        |nic: &&Nic| Some(nic.name.as_str()) == view.device_name(spot) || nic.name.is_empty();
+    let mut per_cpu: BTreeMap<usize, u64> = BTreeMap::new();
+    for irq in machine.nics.iter().filter(is_its_own).flat_map(|nic| &nic.irqs) {
+        for (cpu, &interrupts) in irq.per_cpu.iter().enumerate() {
+            let sum = per_cpu.entry(cpu).or_default();
+            *sum = sum.saturating_add(interrupts);
+        }
+    }
+    let all = per_cpu.values().copied().fold(0, u64::saturating_add);
+    if let Some((cpu, &most)) =
+        per_cpu.iter().find(|(_, most)| per_cpu.len() > 1 && all > 100 && **most > all / 10 * 9)
+    {
+        finding.cite(
+            format!("CPU {cpu} took {} of the NIC's interrupts", share(most, all)),
+            "/proc/interrupts",
+        );
+    }
+}
+
 #[cfg(test)]
 fn cases() -> Cases {
     Cases {
         fire: vec![
+            (
+                Scene::counters()
+                    .device("eth0", None)
+                    .link("rx_missed_errors", 5)
+                    .driver("rx_missed_errors", 5)
+                    .driver("rx_no_dma_resources", 7),
+                Some(12),
+            ),
+            (
+                Scene::counters()
+                    .device("eth0", None)
+                    .driver("port.rx_dropped", 0)
+                    .driver("rx_dropped", 12)
+                    .link("rx_dropped", 12),
+                Some(12),
+            ),
+            (
+                Scene::counters().device("eth0", None).driver("rxq0: rx_drops_no_frags", 12),
+                Some(12),
+            ),
             (
                 Scene::counters()
                     .device("eth0", None)
@@ -91,6 +163,10 @@ fn cases() -> Cases {
             ),
         ],
         near_miss: vec![
+            Scene::counters()
+                .device("eth0", None)
+                .driver("ring full", 9)
+                .driver("rx buf alloc fail", 9),
             Scene::counters()
                 .device("eth0", None)
                 .link("rx_dropped", 48)

@@ -23,7 +23,8 @@ A reason is explained in `include/net/dropreason-core.h` of the kernel's source.
 one, the function's name is the lead.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    for spot in view.namespace_spots() {
+    let is_in_scope = |spot: &Spot| !view.recording.scoped || *spot != view.nowhere();
+    for spot in view.namespace_spots().filter(is_in_scope) {
         let mut lost = Vec::new();
         for drops in ledger.take(spot, |_| true) {
             let Some(what) =
@@ -86,6 +87,10 @@ fn report(view: &View, loss: &Loss, site: &str, finding: &mut Finding) {
         ),
         None => {
             finding.confidence = Confidence::Possible;
+if loss.has_site(|site| site.function.is_empty()) {
+// Healthy traffic frees packets this way too, and nothing tells these from it.
+finding.severity = Severity::Risk;
+}
             finding.next_step("The kernel gives no reason, and may free these in normal work: check whether the example flows suffer.", None);
         }
     }

@@ -1,7 +1,7 @@
 //! Packets were lost somewhere that cannot be seen from here.
 
 use super::prelude::*;
-use crate::ledger::TOTAL_NOTE;
+use crate::ledger::warn_of_total;
 
 pub const RULE: Rule = Rule {
     cause: Cause::PathLoss,
@@ -26,6 +26,7 @@ const LEAST_SHARE: f64 = 0.01;
 const LEAST_SEGMENTS: u64 = 20;
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    super::measured::check(view, ledger);
     // Drops that were found explain the retransmissions, and must not be counted again.
     if ledger.findings().iter().any(|finding| finding.severity == Severity::Loss) {
         return;
@@ -55,7 +56,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             share(needed, sent.value()),
         );
         if resent.is_total() {
-            finding.note(TOTAL_NOTE);
+            warn_of_total(finding);
         }
         finding.next_step("Find the connections that retransmit.", view.command(spot, "ss -tin"));
         finding.next_step(

@@ -14,20 +14,19 @@ pub const RULE: Rule = Rule {
 };
 
 const DOC: &str = "\
-The NIC threw frames away because their checksum, length or framing was wrong. The damage \
+The NIC threw frames away because their checksum or framing was wrong. The damage \
 happened before the host saw them: in a cable, a connector, a transceiver or the switch \
-port. Length errors alone more often mean that the sender's MTU is larger than this port's.
+port.
 
-It shows in `rx_crc_errors`, `rx_frame_errors`, `rx_length_errors` and the driver's own \
+It shows in `rx_crc_errors`, `rx_frame_errors`, `tx_carrier_errors` and the driver's own \
 counters.
 
 Reseat or replace the cable and the optics, and compare speed, duplex and FEC mode with the \
 switch port. No setting of the host repairs it.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    // Virtual devices use the same counters for bad tunnel headers, and bonds repeat their ports'.
     for loss in
-        nic::losses(view, Meaning::DamagedFrame).filter(|loss| nic::is_hardware(view, loss.spot))
+        nic::losses(view, &[Meaning::DamagedFrame]).filter(|loss| nic::is_hardware(view, loss.spot))
     {
         let (spot, device) = (loss.spot, view.device_word(loss.spot));
         let finding = ledger.book(RULE.cause, &loss);
@@ -37,10 +36,6 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             view.the_device(spot),
             count(loss.packets, "frame")
         );
-        if loss.counters.iter().all(|(label, _)| label.contains("length")) {
-            finding.confidence = Confidence::Likely;
-            finding.remedy("Only lengths were wrong: give the switch port and every host on this network the same MTU.", None);
-        }
         finding.remedy(
             "Reseat or replace the cable and optics, and compare speed, duplex and FEC with the switch port.",
             view.command(spot, format!("ethtool {device}")),

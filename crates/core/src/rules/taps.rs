@@ -9,6 +9,7 @@ use crate::report::Unchecked;
 use crate::view::DeviceView;
 
 const SITES: &[Site] = &[
+    Site::reason("FULL_RING").at(""),
     Site::reason("FULL_RING").at("tun_*"),
     Site::reason("FULL_RING").at("tap_*"),
     Site::function("tun_net_xmit"),

@@ -33,7 +33,11 @@ const LARGEST_ADVISED: u64 = 64 << 20;
 const USUAL_TRUE_SIZE: u64 = 2304;
 
 const SIGNATURE: Signature = Signature {
-    sites: &[Site::reason("SOCKET_RCVBUFF").at("*udp*"), Site::reason("PROTO_MEM").at("*udp*")],
+    sites: &[
+        Site::reason("SOCKET_RCVBUFF").at("*udp*"),
+        Site::reason("SOCKET_RCVBUFF").at(""),
+        Site::reason("PROTO_MEM").at("*udp*"),
+    ],
     shared_sites: &[Site::function("*udp*_queue_rcv*")],
     counters: &[
         Protocol("UdpRcvbufErrors"),

@@ -13,6 +13,16 @@ const TCP_REFUSALS: &[Site] = &[
     Site::reason("TCP_MINTTL"),
 ];
 
+/// Where reasonless drops are nearly always multicast, for traces that do not tell.
+pub const MOSTLY_MULTICAST: &[&str] = &[
+    "ip6_mc_input",
+    "ip_rcv_finish_core",
+    "ip_rcv_finish",
+    "igmp_rcv",
+    "__udp4_lib_mcast_deliver",
+    "__udp6_lib_mcast_deliver",
+];
+
 const TABLE: &[(&str, &[Site])] = &[
     (
         "left in the queues of closing sockets and devices",
@@ -26,6 +36,8 @@ const TABLE: &[(&str, &[Site])] = &[
             Site::function("*_reset"),
             Site::function("*_release*"),
             Site::function("flush_backlog"),
+            Site::function("*netlink_*"),
+            Site::function("unix_*"),
             Site::function("sk_stream_kill_queues"),
             Site::function("tun_detach*"),
             Site::function("__tun_detach"),

@@ -223,6 +223,7 @@ impl<'a> Builder<'a> {
             packets: 0,
             blur: 0,
             largest_burst: 0,
+            origin: tally.origin.as_deref(),
             examples: Vec::new(),
             ring: Default::default(),
         });

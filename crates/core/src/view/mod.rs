@@ -96,6 +96,7 @@ pub struct TracedDrops<'a> {
     pub blur: u64,
     /// The most packets between two snapshots.
     pub largest_burst: u64,
+    pub origin: Option<&'a str>,
     pub examples: Vec<&'a Example>,
     pub ring: RingDrops,
 }

@@ -1,0 +1,98 @@
+//! `dropsleuth diff`.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use dropsleuth_core::diff::diff;
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::Report;
+use dropsleuth_core::{changes, diagnose_all, format};
+use serde::Deserialize;
+
+use crate::input;
+use crate::output::{OutputArgs, Status};
+use crate::render::diff::{Cell, Comparison};
+
+/// Show which losses came or went between two inputs, beside what changed
+#[derive(clap::Args)]
+#[command(
+    after_help = "Each input is anything that `analyze` reads, or a report saved with --json.\n\n\
+    Example:\n  dropsleuth diff before-update.drops after-update.drops"
+)]
+pub struct Args {
+    before: PathBuf,
+    after: PathBuf,
+
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Default)]
+struct Side {
+    report: Report,
+    recordings: Vec<Recording>,
+    cells: Vec<Cell>,
+}
+
+/// A report that a command printed as JSON.
+#[derive(Deserialize)]
+struct Saved {
+    #[allow(dead_code, reason = "it tells a report from other JSON")]
+    schema: u32,
+    #[serde(flatten)]
+    report: Report,
+    #[serde(default)]
+    cells: Vec<Cell>,
+}
+
+fn open(path: &Path, output: &OutputArgs) -> Result<Side> {
+    let file = path.is_file().then(|| File::open(path).ok()).flatten();
+    let saved = file.and_then(|file| {
+        serde_json::from_reader::<_, Saved>(BufReader::new(file.take(format::SIZE_LIMIT / 8))).ok()
+    });
+    let mut side = match saved {
+        Some(saved) => Side { report: saved.report, cells: saved.cells, ..Side::default() },
+        None => {
+            let recordings = input::load(&[path])?.recordings;
+            output.learn_names(&recordings);
+            Side { report: diagnose_all(&recordings), recordings, ..Side::default() }
+        }
+    };
+    side.report.ignore(&output.ignore);
+    Ok(side)
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    args.output.check()?;
+    ensure!(
+        args.before != Path::new("-") || args.after != Path::new("-"),
+        "only one input can be standard input"
+    );
+    let (before, after) = (open(&args.before, &args.output)?, open(&args.after, &args.output)?);
+    let mut report = after.report.clone();
+    let changes = match (&before.recordings[..], &after.recordings[..]) {
+        ([before], [after]) => changes::between(before, after),
+        ([], _) | (_, []) => Vec::new(),
+        _ => {
+            report.notes.push(
+                "Settings were not compared, because an input holds several hosts.".to_owned(),
+            );
+            Vec::new()
+        }
+    };
+    let diff = diff(&before.report, &after.report, changes);
+    if before
+        .report
+        .coverage
+        .iter()
+        .chain(&after.report.coverage)
+        .any(|coverage| coverage.seconds.is_none())
+        && !diff.losses.is_empty()
+    {
+        report.notes.push("An input without samples gives totals since boot: after a reboot, a smaller total is no cure.".to_owned());
+    }
+    args.output.emit(report, &[&Comparison::new(diff, &before.cells, &after.cells)])?;
+    Ok(Status::Done)
+}

@@ -1,0 +1,131 @@
+//! Opens whatever the user gives, by content: recordings, text, folders and archives.
+
+mod collection;
+mod limits;
+mod sosreport;
+mod text;
+
+use std::fs::File;
+use std::io::{self, Cursor, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use dropsleuth_core::format;
+use dropsleuth_core::model::Recording;
+use dropsleuth_core::parse::text::{Parsed, TextReader, Unread};
+
+use self::limits::{Budget, DEEPEST_NESTING};
+
+/// Enough to hold a tar header.
+const SNIFFED: u64 = 512;
+
+#[derive(Default)]
+pub struct Loaded {
+    /// One for each saved recording, sosreport, and host in pasted text.
+    pub recordings: Vec<Recording>,
+    pub unread: Vec<Unread>,
+    pub unread_count: u64,
+}
+
+/// All loose text goes to one reader, so that two pastes of one counter are two samples.
+#[derive(Default)]
+struct Loader {
+    loaded: Loaded,
+    text: TextReader,
+    budget: Budget,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Recording,
+    Gzip,
+    Xz,
+    Zstd,
+    Tar,
+    /// With what to do about it.
+    Unsupported(&'static str),
+    Other,
+}
+
+pub fn load(paths: &[impl AsRef<Path>]) -> Result<Loaded> {
+    let mut loader = Loader::default();
+    for path in paths.iter().map(AsRef::as_ref) {
+        loader.open(path).with_context(|| format!("cannot read {}", name_of(path)))?;
+    }
+    loader.loaded.add(loader.text.finish());
+    Ok(loader.loaded)
+}
+
+pub fn name_of(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
+}
+
+impl Loaded {
+    fn add(&mut self, parsed: Parsed) {
+        self.recordings.extend(parsed.recordings);
+        self.unread.extend(parsed.unread);
+        self.unread_count += parsed.unread_count;
+    }
+}
+
+impl Loader {
+    fn open(&mut self, path: &Path) -> Result<()> {
+        if path == Path::new("-") {
+            self.stream(&mut io::stdin().lock(), "stdin", 0)
+        } else if path.is_dir() {
+            collection::read_folder(self, path)
+        } else {
+            self.stream(&mut File::open(path)?, &path.to_string_lossy(), 0)
+        }
+    }
+
+    fn stream(&mut self, input: &mut dyn Read, path: &str, depth: usize) -> Result<()> {
+        ensure!(
+            depth <= DEEPEST_NESTING,
+            "it is packed more than {DEEPEST_NESTING} layers deep, which is the limit"
+        );
+        let (kind, mut input) = sniff(input)?;
+        match kind {
+            Kind::Recording => self.loaded.recordings.push(format::read(input)?),
+            Kind::Gzip | Kind::Xz | Kind::Zstd => {
+                self.stream(&mut limits::unpack(kind, input)?, path, depth + 1)?
+            }
+            Kind::Tar => collection::read_tar(self, &mut input, depth)?,
+            Kind::Unsupported(advice) => bail!("{advice}"),
+            Kind::Other => {
+                let name = path.rsplit('/').next().unwrap_or(path);
+                text::read(
+                    &mut self.text,
+                    &mut input,
+                    name,
+                    &sosreport::source_of(path),
+                    &mut self.budget,
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Tells what a stream holds, and gives it back whole.
+fn sniff(input: &mut dyn Read) -> io::Result<(Kind, impl Read)> {
+    let mut start = Vec::new();
+    input.take(SNIFFED).read_to_end(&mut start)?;
+    let kind = match start[..] {
+        _ if format::is_recording(&start) => Kind::Recording,
+        [0x1f, 0x8b, ..] => Kind::Gzip,
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => Kind::Xz,
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => Kind::Zstd,
+        _ if start.get(257..262) == Some(b"ustar") => Kind::Tar,
+        [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
+            Kind::Unsupported("zip and bzip2 are not read; unpack it, and give the folder")
+        }
+        [0xd4 | 0x4d, _, 0xb2, 0xa1, ..]
+        | [0xa1, 0xb2, _, 0xd4 | 0x4d, ..]
+        | [0x0a, 0x0d, 0x0d, 0x0a, ..] => {
+            Kind::Unsupported("it is a packet capture; give it to `dropsleuth pcap`")
+        }
+        _ => Kind::Other,
+    };
+    Ok((kind, Cursor::new(start).chain(input)))
+}

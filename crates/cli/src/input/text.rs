@@ -1,0 +1,122 @@
+//! Feeds a stream of text to the reader, piece by piece.
+
+use std::io::Read;
+
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::parse::clean;
+use dropsleuth_core::parse::text::{LOG_KEYWORDS, TextReader};
+
+use super::limits::{Budget, LONGEST_LINE};
+
+const PIECE: u64 = 2 << 20;
+
+/// Calls `take` with pieces that end at the end of a line, until it returns false.
+fn pieces(input: &mut dyn Read, mut take: impl FnMut(&[u8]) -> Result<bool>) -> Result<()> {
+    let mut buffer = Vec::new();
+    while input.take(PIECE).read_to_end(&mut buffer)? as u64 == PIECE {
+        let Some(newline) = memchr::memrchr(b'\n', &buffer) else {
+            clean::decode(&buffer[..4096]).context(BINARY)?;
+            ensure!(
+                buffer.len() <= LONGEST_LINE,
+                "it has a line longer than the limit of {} MiB",
+                LONGEST_LINE >> 20
+            );
+            continue;
+        };
+        // In little-endian UTF-16, a zero byte completes the newline.
+        let end =
+            newline + 1 + usize::from(buffer.get(newline + 1) == Some(&0) && newline % 2 == 0);
+        if !take(&buffer[..end])? {
+            return Ok(());
+        }
+        buffer.drain(..end);
+    }
+    take(&buffer).map(drop)
+}
+
+const BINARY: &str = "it is binary data, and neither a recording nor an archive";
+
+/// Reads a file that must hold something that is understood.
+pub fn read(
+    reader: &mut TextReader,
+    input: &mut dyn Read,
+    name: &str,
+    source: &str,
+    budget: &mut Budget,
+) -> Result<()> {
+    let (before, mut is_empty) = (reader.understood(), true);
+    reader.begin(name, source);
+    pieces(input, |piece| {
+        let text = clean::decode(piece).context(BINARY)?;
+        is_empty &= text.trim().is_empty();
+        budget.spend_text(&text)?;
+        reader.read(&text)?;
+        Ok(true)
+    })?;
+    ensure!(!is_empty, "it is empty");
+    ensure!(
+        reader.understood() > before,
+        "nothing in it was recognised; `dropsleuth analyze --help` lists the output that is"
+    );
+    Ok(())
+}
+
+/// Reads one of many files, if its beginning is understood. Says whether it was.
+pub fn read_if_known(
+    reader: &mut TextReader,
+    input: &mut dyn Read,
+    name: &str,
+    source: &str,
+    budget: &mut Budget,
+) -> Result<bool> {
+    const TRIED: u64 = 32 << 10;
+    let mut start = Vec::new();
+    input.take(TRIED).read_to_end(&mut start)?;
+    let Some(text) = clean::decode(&start) else { return Ok(false) };
+    let mut trial = TextReader::of_one_moment();
+    trial.begin(name, source);
+    let is_long_json = start.len() as u64 == TRIED && text.trim_start().starts_with(['[', '{']);
+    if trial.read(&text)? == 0 && !is_long_json {
+        return Ok(false);
+    }
+    reader.begin(name, source);
+    pieces(&mut start.as_slice().chain(input), |piece| {
+        let Some(text) = clean::decode(piece) else { return Ok(false) };
+        budget.spend_text(&text)?;
+        reader.read(&text)?;
+        Ok(true)
+    })?;
+    Ok(true)
+}
+
+/// Searches a log of any size for the few messages that matter.
+pub fn search_log(reader: &mut TextReader, input: &mut dyn Read, name: &str) -> Result<()> {
+    const MOST_LINES: usize = 1000;
+    let finders: Vec<_> = LOG_KEYWORDS.iter().map(memchr::memmem::Finder::new).collect();
+    let (mut lines_before, mut left) = (0, MOST_LINES);
+    let count_lines = |bytes: &[u8]| memchr::memchr_iter(b'\n', bytes).count();
+    reader.begin(name, "");
+    let mut buffer = Vec::new();
+    while left > 0 && input.take(PIECE).read_to_end(&mut buffer)? > 0 {
+        let end = memchr::memrchr(b'\n', &buffer).map_or(buffer.len(), |newline| newline + 1);
+        let mut hits: Vec<usize> =
+            finders.iter().flat_map(|finder| finder.find_iter(&buffer[..end]).take(left)).collect();
+        hits.sort_unstable();
+        let mut counted = 0;
+        for &hit in hits.iter().take(left) {
+            let start = memchr::memrchr(b'\n', &buffer[..hit])
+                .map_or(0, |newline| newline + 1)
+                .max(hit.saturating_sub(200));
+            let stop = memchr::memchr(b'\n', &buffer[hit..end])
+                .map_or(end, |length| hit + length)
+                .min(hit + 300);
+            lines_before += count_lines(&buffer[counted..hit]);
+            counted = hit;
+            reader.read_log_line(lines_before + 1, &String::from_utf8_lossy(&buffer[start..stop]));
+        }
+        left = left.saturating_sub(hits.len());
+        lines_before += count_lines(&buffer[counted..end]);
+        buffer.drain(..end);
+    }
+    Ok(())
+}

@@ -1,0 +1,365 @@
+//! `analyze` and `diff` on pastes, archives and bad input. None of it needs root.
+
+mod support;
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use dropsleuth_core::report::{Cause, Confidence, Report, Severity};
+use support::{Outcome, command, dropsleuth, only_finding};
+use tempfile::TempDir;
+
+const PASTES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pastes");
+const PUBLIC: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/samples/public-counters");
+
+struct Files(TempDir);
+
+impl Files {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).display().to_string()
+    }
+
+    fn add(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.path(name);
+        fs::create_dir_all(Path::new(&path).parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+}
+
+fn analyze(path: &str) -> Report {
+    dropsleuth(["analyze", "--json", path]).report()
+}
+
+fn verdict(report: &Report) -> Vec<(Cause, Severity, Option<u64>)> {
+    report
+        .findings
+        .iter()
+        .map(|finding| (finding.cause, finding.severity, finding.packets))
+        .collect()
+}
+
+fn pastes() -> serde_json::Map<String, serde_json::Value> {
+    serde_json::from_slice(&fs::read(format!("{PASTES}/expected.json")).unwrap()).unwrap()
+}
+
+#[test]
+fn every_paste_gets_its_expected_verdict() {
+    for (name, expected) in pastes() {
+        let report = analyze(&format!("{PASTES}/{name}"));
+        let causes: Vec<Cause> = serde_json::from_value(expected["causes"].clone()).unwrap();
+        assert!(
+            !report.findings.is_empty()
+                && report.findings.iter().all(|finding| causes.contains(&finding.cause)),
+            "{name}: {report:#?}"
+        );
+        if let Some(accepted) = expected["packets"].as_array() {
+            let lost: u64 = report.findings.iter().filter_map(|finding| finding.packets).sum();
+            assert!(accepted.contains(&lost.into()), "{name}: {lost}");
+        }
+        let first = &report.findings[0];
+        match expected["kind"].as_str().unwrap() {
+            "cause" => assert!(report.has_loss() && !first.remedies.is_empty(), "{name}"),
+            "harmless" => assert!(!report.has_loss(), "{name}"),
+            _ => assert!(
+                first.confidence != Confidence::Confirmed && !first.next_steps.is_empty(),
+                "{name}"
+            ),
+        }
+    }
+}
+
+#[test]
+fn decoration_and_wrapping_change_no_verdict() {
+    let files = Files::new();
+    let each_line = |text: &str, change: &dyn Fn(&str) -> String| {
+        text.lines().map(|line| change(line) + "\n").collect::<String>()
+    };
+    let cut = |line: &str| {
+        line.chars()
+            .collect::<Vec<_>>()
+            .chunks(80)
+            .map(String::from_iter)
+            .collect::<Vec<_>>()
+            .join("\n")
+    };
+    let fold = |line: &str| {
+        textwrap::fill(
+            line,
+            textwrap::Options::new(72).word_splitter(textwrap::WordSplitter::NoHyphenation),
+        )
+    };
+    for name in pastes().keys() {
+        let text = fs::read_to_string(format!("{PASTES}/{name}")).unwrap();
+        let expected = verdict(&analyze(&format!("{PASTES}/{name}")));
+        let variants: [(&str, Vec<u8>); 6] = [
+            (
+                "utf16",
+                format!("\u{feff}{}", text.replace('\n', "\r\n"))
+                    .encode_utf16()
+                    .flat_map(u16::to_le_bytes)
+                    .collect(),
+            ),
+            (
+                "mail",
+                format!(
+                    "On Monday, Ops wrote:\n{}",
+                    each_line(&text, &|line| format!("> > {line}"))
+                )
+                .into(),
+            ),
+            ("colour", each_line(&text, &|line| format!("\x1b[01;31m{line}\x1b[m\x1b[K")).into()),
+            ("cut", each_line(&text, &cut).into()),
+            ("folded", each_line(&text, &fold).into()),
+            (
+                "squeezed",
+                each_line(&text, &|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
+                    .into(),
+            ),
+        ];
+        for (kind, bytes) in variants {
+            assert_eq!(verdict(&analyze(&files.add(kind, bytes))), expected, "{name}, {kind}");
+        }
+    }
+}
+
+#[test]
+fn the_public_counter_files_are_understood() {
+    if !Path::new(PUBLIC).is_dir() {
+        let _ = writeln!(
+            std::io::stderr(),
+            "SKIPPED (needs ../shared): the_public_counter_files_are_understood"
+        );
+        return;
+    }
+    let is_counters = |path: &PathBuf| {
+        ["/proc/", "ethq-ethtool-S/", "ethtool/eth0/"]
+            .iter()
+            .any(|part| path.to_string_lossy().contains(part))
+    };
+    let files = walkdir::WalkDir::new(PUBLIC).into_iter().map(|entry| entry.unwrap().into_path());
+    let files: Vec<_> = files.filter(|path| path.is_file()).filter(is_counters).collect();
+    assert!(files.len() > 50);
+    for path in files {
+        let json = dropsleuth(["analyze", "--json", path.to_str().unwrap()]).json();
+        assert!(
+            json["not_understood"]["count"].as_u64().unwrap_or(0) <= 1,
+            "{path:?}: {}",
+            json["not_understood"]
+        );
+    }
+    let lost = |name: &str| {
+        analyze(&format!("{PUBLIC}/ethq-ethtool-S/{name}"))
+            .losses()
+            .filter_map(|finding| finding.packets)
+            .sum::<u64>()
+    };
+    assert_eq!([lost("i40e-v2.3.2k.txt"), lost("mlx5_core.txt"), lost("sfc.txt")], [179_160, 0, 0]);
+}
+
+fn packed(files: &Files, name: &str, flag: &str, folder: &str) -> String {
+    let archive = files.path(name);
+    assert!(
+        Command::new("tar")
+            .args(["-c", flag, "-f", &archive, "-C", &files.path(""), folder])
+            .status()
+            .unwrap()
+            .success()
+    );
+    archive
+}
+
+#[test]
+fn an_sosreport_reads_the_same_as_folder_archive_and_stream() {
+    let files = Files::new();
+    let netstat = "Udp:\n    40 packet receive errors\n    40 receive buffer errors\n";
+    files.add(
+        "report/sos_commands/networking/namespaces/my_ns/ip_netns_exec_my_ns_netstat_-s",
+        netstat,
+    );
+    files.add(
+        "report/sos_commands/networking/ethtool_-S_eth0",
+        "NIC statistics:\n     rx_out_of_buffer: 9\n",
+    );
+    files.add("report/etc/a-note", "rx_out_of_buffer: 500\n");
+    files.add(
+        "report/var/log/messages",
+        "noise\n".repeat(500_000)
+            + "Feb  3 10:00:00 hv kernel: nf_conntrack: table full, dropping packet\n",
+    );
+    let report = analyze(&files.path("report"));
+    assert_eq!(
+        only_finding(&report, Cause::UdpRcvbufOverflow).place.netns.as_deref(),
+        Some("my_ns")
+    );
+    assert_eq!(only_finding(&report, Cause::NicRingOverflow).packets, Some(9));
+    assert_eq!(
+        only_finding(&report, Cause::ConntrackTableFull).evidence[0].origin,
+        "var/log/messages:500001"
+    );
+    for archive in
+        [packed(&files, "a.dat", "--xz", "report"), packed(&files, "b.txt", "--gzip", "report")]
+    {
+        assert_eq!(analyze(&archive), report);
+        let piped = Outcome::of(
+            command(["analyze", "--json", "-"]).stdin(fs::File::open(&archive).unwrap()),
+        );
+        assert_eq!(piped.expect_status(1).report(), report);
+        let whole = fs::read(&archive).unwrap();
+        dropsleuth(["analyze", &files.add("short", &whole[..whole.len() / 2])])
+            .expect_refusal("cut short");
+    }
+}
+
+#[test]
+fn bad_input_is_refused_by_name() {
+    let files = Files::new();
+    let refuses = |name: &str, content: &[u8], cause: &str| {
+        let outcome = dropsleuth(["analyze", &files.add(name, content)]);
+        assert!(outcome.stderr.contains(name), "{outcome:?}");
+        outcome.expect_refusal(cause);
+    };
+    refuses("nothing.txt", b" \n", "empty");
+    refuses("letter.txt", b"Dear support,\nthe network is slow.\n", "nothing in it was recognised");
+    refuses("program", &(0..=255).cycle().take(5000).collect::<Vec<u8>>(), "binary");
+    refuses("future.drops", b"dropsleuth\0\n\x63\0\0\0", "newer");
+    refuses("trace.pcap", b"\xd4\xc3\xb2\xa1\x02\0\x04\0", "dropsleuth pcap");
+}
+
+#[test]
+fn input_past_a_limit_is_refused_under_a_memory_cap() {
+    let files = Files::new();
+    let header = |kind: tar::EntryType, size: u64| {
+        let mut header = tar::Header::new_gnu();
+        header.set_path("sosreport-a/filler").unwrap();
+        header.set_entry_type(kind);
+        header.set_size(size);
+        header.set_cksum();
+        header.as_bytes().to_vec()
+    };
+    // zstd frames may be joined, so a bomb is one small frame many times over.
+    let bomb = |start: &[u8], unit: &[u8], mebibytes: usize| {
+        let frame = zstd::encode_all(&unit.repeat((1 << 20) / unit.len())[..], 1).unwrap();
+        [zstd::encode_all(start, 1).unwrap(), frame.repeat(mebibytes)].concat()
+    };
+    let nested = (0..6).fold(b"rx_missed_errors: 1\n".to_vec(), |inner, _| {
+        zstd::encode_all(&inner[..], 1).unwrap()
+    });
+    for (content, limit) in [
+        (bomb(b"", b"a", 40), "line longer than the limit"),
+        (bomb(b"", b"\n", 40), "more lines than the limit"),
+        (bomb(&header(tar::EntryType::Regular, 4 << 30), b"\0", 4096), "times its size"),
+        (
+            bomb(&header(tar::EntryType::GNULongName, 4 << 30), b"a", 4096),
+            "name is longer than the limit",
+        ),
+        (header(tar::EntryType::Regular, 9 << 30), "larger than the limit"),
+        (nested, "layers deep"),
+    ] {
+        let capped = [
+            "-c",
+            r#"ulimit -v 1000000; exec "$0" analyze "$1""#,
+            support::BINARY,
+            &files.add("bomb", content),
+        ];
+        Outcome::of(Command::new("sh").args(capped)).expect_refusal(limit);
+    }
+}
+
+const HOSTILE: &str = "\
+root@db7.corp.example:~# ip -s link
+9: tap$(id)<b>: <UP,LOWER_UP> mtu 1500 qlen 100
+    link/ether fe:16:3e:aa:bb:cc brd ff:ff:ff:ff:ff:ff
+    TX: bytes packets errors dropped carrier collsns
+    1000 100 0 400 0 0
+[ 14.1] UDP: bad checksum. From 10.20.30.40:2 to 10.20.30.41:8472 ulen 75 \x1b]0;title\x07
+<script>document.title = 'ran'</script> from db7 at 10.20.30.40
+";
+
+#[test]
+fn text_from_the_input_stays_text() {
+    let files = Files::new();
+    let (input, page) = (files.add("in", HOSTILE), files.path("page.html"));
+    let text = dropsleuth(["analyze", &input, "--html", &page]).expect_status(1).stdout;
+    assert!(text.contains("dev 'tap$(id)<b>' txqueuelen") && !text.contains('\x1b'), "{text}");
+    let dom = support::rendered_page(&page);
+    assert!(
+        dom.contains("400 packets lost")
+            && dom.contains("tap$(id)&lt;b&gt;")
+            && dom.contains("class=\"losing\""),
+        "{dom}"
+    );
+    assert!(
+        !["<script", "<b>", "src=", "http://", "https://"].iter().any(|live| dom.contains(live)),
+        "{dom}"
+    );
+}
+
+#[test]
+fn redaction_is_the_same_in_report_page_and_recording() {
+    let files = Files::new();
+    let (input, page, saved) =
+        (files.add("in", HOSTILE), files.path("page.html"), files.path("saved"));
+    let outcome =
+        dropsleuth(["analyze", &input, "--redact", "--json", "--html", &page, "--save", &saved])
+            .expect_status(1);
+    assert_eq!(analyze(&saved), outcome.report());
+    let recording =
+        format!("{:?}", dropsleuth_core::format::read(fs::File::open(&saved).unwrap()).unwrap());
+    let text = dropsleuth(["analyze", &input, "--redact"]).stdout;
+    for output in [&outcome.stdout, &fs::read_to_string(&page).unwrap(), &recording, &text] {
+        assert!(output.contains("198.18.0.1"), "{output}");
+        assert!(
+            !["10.20.30", "db7", "corp.example", "aa:bb:cc"]
+                .iter()
+                .any(|secret| output.contains(secret)),
+            "{output}"
+        );
+    }
+}
+
+#[test]
+fn diff_puts_the_change_that_explains_the_new_loss_first() {
+    let files = Files::new();
+    let host = |kernel, rmem, gro, overflows, ring| {
+        format!(
+            "Linux hv {kernel} #1 SMP\nnet.core.rmem_max = {rmem}\nFeatures for eth0:\ngeneric-receive-offload: {gro}\n\
+             UdpRcvbufErrors {overflows} 0.0\n$ tc -s qdisc show dev eth0\nqdisc pfifo 1: root limit 9p\n Sent 1 bytes 1 pkt (dropped {ring}, overlimits 0)\n"
+        )
+    };
+    let before = files.add("before", host("5.3.18-57", 4_194_304, "on", 0, 12));
+    let after = files.add("after", host("5.3.18-59", 131_071, "off", 900, 0));
+    let json = dropsleuth(["diff", "--json", &before, &after]).expect_status(0).json();
+    let column = |list: &str, key: &str| {
+        json[list]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|item| item[key].as_str().unwrap().to_owned())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(column("losses", "cause"), ["udp-rcvbuf-overflow", "qdisc-drop"]);
+    assert_eq!(column("losses", "trend"), ["appeared", "went"]);
+    assert_eq!(column("changes", "setting"), ["net.core.rmem_max", "kernel", "offload rx-gro"]);
+
+    let mesh = |lost| {
+        format!(
+            r#"{{"schema": 1, "findings": [], "cells": [{{"from": "a", "to": "b", "class": "small", "sent": 200, "lost": {lost}}}]}}"#
+        )
+    };
+    let changed = |lost| {
+        dropsleuth(["diff", "--json", &files.add("a", mesh(1)), &files.add("b", mesh(lost))]).json()
+            ["changed_cells"]
+            .as_array()
+            .unwrap()
+            .len()
+    };
+    assert_eq!([changed(2), changed(60)], [0, 1]);
+}

@@ -1,0 +1,57 @@
+//! Lines of dmesg, the journal and syslog.
+
+use super::words::{integer, only_if};
+use super::{Row, TextReader};
+use crate::model::LogLine;
+
+/// A message that bears on loss holds one of these.
+pub const LOG_KEYWORDS: &[&str] = &[
+    "conntrack: table full",
+    "table overflow",
+    "UDP: bad checksum",
+    "martian source",
+    "TCP: out of memory",
+    "bad gso",
+    "SYN flooding",
+    "over-mtu packet",
+];
+const MONTHS: &[&str] =
+    &["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
+const MOST_LINES: usize = 10_000;
+
+pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let message = message(row);
+    if LOG_KEYWORDS.iter().any(|keyword| row.text.contains(keyword)) {
+        let line = LogLine {
+            text: message.unwrap_or(row.text).chars().take(300).collect(),
+            origin: reader.origin(),
+        };
+        let log = &mut reader.facts.skeleton.log;
+        log.extend((log.len() < MOST_LINES).then_some(line));
+        return Some(());
+    }
+    if let Some(rest) = message?.strip_prefix("Linux version ") {
+        reader.facts.recording.host.kernel = rest.split(' ').next().map(str::to_owned);
+    }
+    Some(())
+}
+
+/// The message of a line that has a log's timestamp.
+fn message<'a>(row: &Row<'a>) -> Option<&'a str> {
+    let after_stamp = |text: &'a str| {
+        let (stamp, rest) = text.strip_prefix('[')?.split_once(']')?;
+        let is_time = stamp.trim().parse::<f64>().is_ok() && stamp.contains('.')
+            || stamp.matches(':').count() == 2;
+        is_time.then(|| rest.trim_start())
+    };
+    if let Some((_, message)) =
+        row.text.split_once("kernel: ").filter(|(start, _)| start.len() < 80 && !start.is_empty())
+    {
+        return Some(after_stamp(message).unwrap_or(message));
+    }
+    after_stamp(row.text).or_else(|| {
+        let [month, day, time, ..] = row.words[..] else { return None };
+        only_if(MONTHS.contains(&month) && integer(day).is_some() && time.contains(':'))?;
+        Some(row.text.split_once(": ")?.1)
+    })
+}

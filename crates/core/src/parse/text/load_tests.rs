@@ -1,0 +1,188 @@
+//! The text of `iperf3` and `netperf`.
+
+use super::words::{after, before, integer, only_if, scaled, starts_with_any};
+use super::{Row, TextReader};
+use crate::model::{Interval, Measurement};
+
+const IPERF_LINES: &[&str] = &[
+    "[ ID]",
+    "iperf Done",
+    "Server listening",
+    "Reverse mode",
+    "Test Complete",
+    "Starting Test",
+    "iperf3: interrupt",
+];
+const NETPERF_HEADINGS: &[&str] = &[
+    "Recv ",
+    "Socket ",
+    "Size ",
+    "bytes ",
+    "Local ",
+    "Send ",
+    "Minimum ",
+    "Latency ",
+    "Microseconds ",
+];
+const MOST_INTERVALS: usize = 3600;
+
+#[derive(Default)]
+pub struct State {
+    /// The measurement that lines add to.
+    current: Option<usize>,
+    /// Several streams: only their sum counts.
+    has_sum: bool,
+    /// The titles of netperf's comma-separated output.
+    columns: Vec<String>,
+}
+
+pub fn begin<'r>(reader: &'r mut TextReader, tool: &str) -> &'r mut Measurement {
+    end(reader);
+    current(reader, tool)
+}
+
+pub fn end(reader: &mut TextReader) {
+    reader.state.load_test = State::default();
+}
+
+fn is_running(reader: &TextReader, tool: &str) -> bool {
+    reader
+        .state
+        .load_test
+        .current
+        .is_some_and(|index| reader.facts.recording.measurements[index].tool == tool)
+}
+
+pub fn current<'r>(reader: &'r mut TextReader, tool: &str) -> &'r mut Measurement {
+    let (origin, is_running) = (reader.origin(), is_running(reader, tool));
+    let measurements = &mut reader.facts.recording.measurements;
+    if !is_running {
+        measurements.push(Measurement { tool: tool.to_owned(), origin, ..Measurement::default() });
+    }
+    let last = measurements.len() - 1;
+    reader.state.load_test.current = Some(last);
+    &mut measurements[last]
+}
+
+pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let words = &row.words[..];
+    if let ["Connecting", "to", "host", target, ..]
+    | ["Accepted", "connection", "from", target, ..] = *words
+    {
+        begin(reader, "iperf3").target = Some(target.trim_end_matches(',').to_owned());
+    } else if row.text.starts_with('[') && words.contains(&"sec") {
+        iperf_row(reader, row)?;
+    } else if row.text.contains(" TEST from ") {
+        begin(reader, "netperf").target = after(words, "to").map(str::to_owned);
+    } else if !(starts_with_any(row.text, IPERF_LINES)
+        || row.text.starts_with('[') && row.text.contains(" connected "))
+    {
+        netperf_row(reader, row)?;
+    }
+    Some(())
+}
+
+fn iperf_row(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let at = row.words.iter().position(|word| *word == "sec")?;
+    let [amount, unit, _, _, rest @ ..] = &row.words[at + 1..] else { return None };
+    let bytes = scaled(&format!("{amount}{unit}"), 1024.0)?;
+    let (start, stop) =
+        before(&row.words, "sec")?.split_once('-').unwrap_or(("0", row.words[at - 1]));
+    let seconds = stop.parse::<f64>().ok()? - start.parse::<f64>().unwrap_or(0.0);
+    let is_sum = row.text.starts_with("[SUM]");
+    let first_sum = is_sum && !std::mem::replace(&mut reader.state.load_test.has_sum, true);
+    if reader.state.load_test.has_sum && !is_sum {
+        return Some(());
+    }
+    let measurement = current(reader, "iperf3");
+    if first_sum {
+        measurement.intervals.clear();
+    }
+    let joined = rest.join(" ").replace("/ ", "/");
+    let datagrams = joined.split(' ').find_map(|word| {
+        word.split_once('/').and_then(|(lost, sent)| Some((integer(lost)?, integer(sent)?)))
+    });
+    let retransmits = rest.first().and_then(|word| integer(word)).filter(|_| rest.len() > 1);
+    let is_summary = rest.contains(&"sender") || rest.contains(&"receiver");
+    match datagrams {
+        // Each end prints a summary, and only the receiver's knows of loss.
+        Some((lost, sent)) if is_summary || start.starts_with("0.0") && seconds > 1.5 => {
+            (measurement.lost, measurement.sent) =
+                (measurement.lost.max(Some(lost)), measurement.sent.max(Some(sent)));
+        }
+        Some((lost, sent)) => {
+            measurement.lost = Some(measurement.lost.unwrap_or(0).saturating_add(lost));
+            measurement.sent = Some(measurement.sent.unwrap_or(0).saturating_add(sent));
+        }
+        None if is_summary => {
+            measurement.retransmits = retransmits.or(measurement.retransmits);
+            measurement.bytes = measurement.bytes.max(Some(bytes));
+            measurement.seconds.get_or_insert(seconds);
+        }
+        None if measurement.intervals.len() < MOST_INTERVALS => {
+            let window = rest.get(1..3).and_then(|window| scaled(&window.concat(), 1024.0));
+            let retransmits = retransmits
+                .or(rest.first().and_then(|word| integer(word)).filter(|_| is_sum && bytes == 0));
+            measurement.intervals.push(Interval { bytes, retransmits, window });
+        }
+        None => {}
+    }
+    Some(())
+}
+
+fn netperf_row(reader: &mut TextReader, row: &Row) -> Option<()> {
+    if let Some((key, value)) = row.text.split_once('=').filter(|(key, _)| {
+        key.ends_with("_LATENCY") || key.ends_with("_RETRANS") || key.starts_with("THROUGHPUT")
+    }) {
+        netperf_value(reader, key, value);
+        return Some(());
+    }
+    let cells: Vec<&str> = row.text.split(',').collect();
+    if cells.len() > 1
+        && ["Latency Microseconds", "Transport Retransmissions"]
+            .iter()
+            .any(|title| row.text.contains(title))
+    {
+        reader.state.load_test.columns = cells.iter().map(|title| title.to_uppercase()).collect();
+        return Some(());
+    }
+    let columns = std::mem::take(&mut reader.state.load_test.columns);
+    if columns.len() == cells.len() {
+        columns.iter().zip(cells).for_each(|(title, value)| netperf_value(reader, title, value));
+        return Some(());
+    }
+    only_if(is_running(reader, "netperf"))?;
+    only_if(
+        starts_with_any(row.text, NETPERF_HEADINGS)
+            || row.words.iter().all(|word| word.parse::<f64>().is_ok()),
+    )?;
+    // UDP_STREAM prints the sender's messages on one row and the receiver's on the next.
+    let measurement = current(reader, "netperf");
+    match row.words[..] {
+        [_, _, seconds, sent, errors, _] if seconds.contains('.') && integer(errors).is_some() => {
+            measurement.sent = integer(sent)
+        }
+        [_, seconds, received, _] if seconds.contains('.') => {
+            measurement.lost = measurement
+                .sent
+                .zip(integer(received))
+                .map(|(sent, received)| sent.saturating_sub(received));
+        }
+        _ => {}
+    }
+    Some(())
+}
+
+fn netperf_value(reader: &mut TextReader, title: &str, value: &str) {
+    let measurement = current(reader, "netperf");
+    let Some(value) =
+        value.trim().parse::<f64>().ok().filter(|value| *value >= 0.0).map(|value| value as u64)
+    else {
+        return;
+    };
+    if title.starts_with("MAX") && title.contains("LATENCY") {
+        measurement.longest_wait_us = Some(value);
+    } else if title.contains("RETRANS") {
+        measurement.retransmits = Some(measurement.retransmits.unwrap_or(0).saturating_add(value));
+    }
+}

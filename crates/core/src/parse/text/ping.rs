@@ -1,0 +1,57 @@
+//! `ping`.
+
+use super::words::{before, integer, only_if, starts_with_any};
+use super::{Row, TextReader, load_tests};
+use crate::report::Cause;
+
+/// What an ICMP error says of the cause.
+const ERRORS: &[(&str, Cause)] = &[
+    ("frag needed", Cause::MtuExceeded),
+    ("message too long", Cause::MtuExceeded),
+    ("packet too big", Cause::MtuExceeded),
+    ("time to live exceeded", Cause::TtlExceeded),
+    ("time exceeded", Cause::TtlExceeded),
+    ("host unreachable", Cause::NeighbourUnresolved),
+    ("address unreachable", Cause::NeighbourUnresolved),
+    ("net unreachable", Cause::NoRoute),
+    ("no route", Cause::NoRoute),
+    ("packet filtered", Cause::FirewallDrop),
+    ("prohibited", Cause::FirewallDrop),
+    ("operation not permitted", Cause::FirewallDrop),
+];
+
+pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let words = &row.words[..];
+    if let ["PING", target, ..] = *words {
+        let measurement = load_tests::begin(reader, "ping");
+        measurement.target = target.split('(').next().map(str::to_owned);
+        measurement.size = before(words, "bytes")
+            .into_iter()
+            .chain(before(words, "data"))
+            .find_map(|size| size.split('(').next()?.parse().ok());
+    } else if row.text.contains("packets transmitted") {
+        let sent = integer(words[0])?;
+        let received = row.text.split(", ").nth(1)?.split(' ').next().and_then(integer)?;
+        let measurement = load_tests::current(reader, "ping");
+        (measurement.sent, measurement.lost) = (Some(sent), Some(sent.saturating_sub(received)));
+        load_tests::end(reader);
+    } else if row.text.starts_with("From ") && row.text.contains("icmp_seq")
+        || row.text.starts_with("ping: ")
+    {
+        let text = row.text.to_lowercase();
+        let (_, cause) = ERRORS.iter().find(|(words, _)| text.contains(words))?;
+        let measurement = load_tests::current(reader, "ping");
+        measurement.refusal = Some((*cause, row.text.chars().take(120).collect()));
+    } else {
+        let is_reply = row.text.contains("bytes from") && row.text.contains("seq=");
+        only_if(
+            is_reply
+                || row.text.ends_with("ping statistics ---")
+                || starts_with_any(
+                    row.text,
+                    &["rtt min", "round-trip", "no answer yet", "Request timeout"],
+                ),
+        )?;
+    }
+    Some(())
+}

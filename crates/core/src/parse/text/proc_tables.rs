@@ -1,0 +1,219 @@
+//! Tables with a row for each CPU or device: `/proc/net`, `conntrack -S`, `ovs-dpctl show`.
+
+use std::collections::BTreeMap;
+
+use super::facts::{Format, Owner};
+use super::words::{integer, only_if, starts_with_any, value_of};
+use super::{Row, TextReader};
+use crate::model::{Counters, DeviceRef};
+use crate::parse::procfs::{self, StatTable};
+
+/// The first lines of files that are known, and tell nothing of loss.
+const IGNORED_FILES: &[&str] = &[
+    "IP address       HW type",
+    "IP Virtual Server",
+    "Total Incoming Outgoing",
+    "protocol  size sockets",
+    "ifIndex",
+];
+const OVS_LINES: &[&str] = &["flows:", "masks:", "port ", "cache:", "caches:", "masks-cache:"];
+const BONDING_LINES: &[&str] = &[
+    "Ethernet Channel Bonding",
+    "Bonding Mode:",
+    "Primary Slave:",
+    "MII ",
+    "Up Delay",
+    "Down Delay",
+    "Peer Notification",
+    "Speed:",
+    "Duplex:",
+    "Link Failure Count:",
+    "Permanent HW addr:",
+    "Slave queue ID:",
+];
+const MOST_CPUS: usize = 8192;
+
+#[derive(Default)]
+pub struct State {
+    softnet_row: u32,
+    /// A file of /proc/net/stat so far, and the line that it began on.
+    stat_table: Option<(Vec<String>, usize)>,
+    /// `conntrack -S` so far: the last CPU, the sums, and the line that it began on.
+    conntrack: Option<(u64, BTreeMap<String, u64>, usize)>,
+    /// The CPU columns of /proc/interrupts.
+    cpus: Option<usize>,
+    datapath: bool,
+    bonding: Option<Option<String>>,
+}
+
+pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let readers = [stat_row, conntrack_row];
+    if readers.iter().any(|read| read(reader, row).is_some()) {
+        return Some(());
+    }
+    let is_hex =
+        row.words[0].len() >= 8 && row.words[0].bytes().all(|byte| byte.is_ascii_hexdigit());
+    let softnet_row = reader.state.tables.softnet_row;
+    end_table(reader);
+    if is_hex && let Some(cpu) = procfs::softnet_line(row.text, softnet_row, "") {
+        reader.state.tables.softnet_row = softnet_row + 1;
+        count_all(reader, Format::Procfs, Owner::Softnet(cpu.cpu), &cpu.stats);
+    } else if StatTable::from_header(row.text).is_some() && row.words.len() > 8 {
+        reader.state.tables.stat_table = Some((vec![row.text.to_owned()], reader.line));
+    } else if let Some((name, stats)) = procfs::dev_line(row.text, "")
+        .filter(|(name, _)| !name.contains(' ') && !name.starts_with(char::is_uppercase))
+    {
+        let device = reader.facts.device_index(name);
+        count_all(reader, Format::Procfs, Owner::Link(device), &stats);
+    } else if starts_with_any(row.text, IGNORED_FILES) {
+        reader.state.skipping = true;
+    } else if !starts_with_any(row.text, &["Inter-|", "face |bytes"]) {
+        return [sockstat, datapath, bonding, interrupts].iter().find_map(|read| read(reader, row));
+    }
+    Some(())
+}
+
+fn count_all(reader: &mut TextReader, format: Format, owner: Owner, counters: &Counters) {
+    counters.iter().for_each(|(name, value)| reader.count(format, owner, name, value));
+}
+
+fn stat_row(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let (lines, _) = reader.state.tables.stat_table.as_mut()?;
+    only_if(lines.len() <= MOST_CPUS && StatTable::from_header(&lines[0])?.add_row(row.text))?;
+    lines.push(row.text.to_owned());
+    Some(())
+}
+
+fn conntrack_row(reader: &mut TextReader, row: &Row) -> Option<()> {
+    only_if(row.text.contains("drop=") || row.text.contains("insert_failed="))?;
+    let pairs: Vec<(&str, u64)> = row
+        .words
+        .iter()
+        .map(|word| word.split_once('=').and_then(|(name, value)| Some((name, integer(value)?))))
+        .collect::<Option<_>>()?;
+    let cpu = pairs.iter().find(|(name, _)| *name == "cpu").map(|(_, cpu)| *cpu);
+    if reader.state.tables.conntrack.as_ref().zip(cpu).is_some_and(|((last, ..), cpu)| cpu <= *last)
+    {
+        end_table(reader);
+    }
+    let (last, sums, _) =
+        reader.state.tables.conntrack.get_or_insert((0, BTreeMap::new(), reader.line));
+    *last = cpu.unwrap_or(0);
+    for (name, value) in pairs.into_iter().filter(|(name, _)| *name != "cpu").take(20) {
+        let sum = sums.entry(name.to_owned()).or_default();
+        *sum = sum.saturating_add(value);
+    }
+    Some(())
+}
+
+/// Counts the sums of a table whose last row has come.
+pub fn end_table(reader: &mut TextReader) {
+    reader.state.tables.softnet_row = 0;
+    let line = reader.line;
+    if let Some((_, sums, first_line)) = reader.state.tables.conntrack.take() {
+        reader.line = first_line;
+        count_all(reader, Format::Detailed, Owner::Conntrack, &Counters::from_values("", sums));
+    }
+    if let Some((lines, first_line)) = reader.state.tables.stat_table.take()
+        && let Some(table) = StatTable::from_text(&lines.join("\n"))
+    {
+        reader.line = first_line;
+        if table.get("insert_failed").is_some() {
+            reader.facts.namespace().conntrack.get_or_insert_default().entries =
+                table.get("entries");
+            count_all(reader, Format::Procfs, Owner::Conntrack, &table.conntrack_stats(""));
+        } else {
+            let name = if reader.command.path_holds("ndisc") { "ndisc_cache" } else { "arp_cache" };
+            count_all(reader, Format::Procfs, Owner::Neighbours(name), &table.neighbour_stats(""));
+        }
+    }
+    reader.line = line;
+}
+
+fn sockstat(reader: &mut TextReader, row: &Row) -> Option<()> {
+    only_if(matches!(row.words.get(1), Some(&("inuse" | "used"))))?;
+    let (protocol, levels) = procfs::sockstat_line(row.text)?;
+    if let Some((_, pages)) = levels.into_iter().find(|(name, _)| *name == "mem") {
+        reader.facts.skeleton.levels.set(format!("{}_mem_pages", protocol.to_lowercase()), pages);
+    }
+    Some(())
+}
+
+fn datapath(reader: &mut TextReader, row: &Row) -> Option<()> {
+    let text = row.text.to_lowercase();
+    if text.starts_with("lookups:") {
+        let words: Vec<&str> =
+            text.split([' ', ':', '\t']).filter(|word| !word.is_empty()).collect();
+        for name in ["hit", "missed", "lost"] {
+            reader.count(
+                Format::Detailed,
+                Owner::Ovs,
+                name,
+                super::words::number_after(&words, name)?,
+            );
+        }
+    } else if !(text.starts_with("system@") || text.starts_with("netdev@")) {
+        only_if(reader.state.tables.datapath && starts_with_any(&text, OVS_LINES))?;
+        // With -s, a port's counters follow in ifconfig's layout.
+        if let ["port", _, name, ..] = row.words[..] {
+            reader.select_device(name);
+        }
+    }
+    reader.state.tables.datapath = true;
+    Some(())
+}
+
+fn bonding(reader: &mut TextReader, row: &Row) -> Option<()> {
+    if let Some(active) = row.text.strip_prefix("Currently Active Slave: ") {
+        reader.state.tables.bonding = Some(Some(active.to_owned()));
+    } else if let Some(port) = row.text.strip_prefix("Slave Interface: ") {
+        let is_backup =
+            reader.state.tables.bonding.get_or_insert(None).as_ref().map(|active| active != port);
+        let bond = reader.command.device.clone();
+        let port = reader.facts.device_index(port);
+        let port = reader.facts.device(port);
+        port.bond_backup = is_backup.or(Some(false));
+        port.master.get_or_insert(DeviceRef { name: bond, ..DeviceRef::default() });
+    } else {
+        only_if(
+            starts_with_any(row.text, &BONDING_LINES[..3])
+                || reader.state.tables.bonding.is_some()
+                    && starts_with_any(row.text, BONDING_LINES),
+        )?;
+        reader.state.tables.bonding.get_or_insert(None);
+    }
+    Some(())
+}
+
+/// `/proc/interrupts` and `/proc/softirqs`.
+fn interrupts(reader: &mut TextReader, row: &Row) -> Option<()> {
+    if row
+        .words
+        .iter()
+        .all(|word| value_of(&[word], "CPU").is_some_and(|cpu| integer(cpu).is_some()))
+    {
+        reader.state.tables.cpus = Some(row.words.len());
+        reader.facts.recording.host.cpus = u32::try_from(row.words.len()).ok();
+        return Some(());
+    }
+    let label = row.words[0].strip_suffix(':')?;
+    let counts: Vec<u64> = row.words[1..]
+        .iter()
+        .map_while(|word| word.parse().ok())
+        .take(reader.state.tables.cpus.unwrap_or(MOST_CPUS))
+        .collect();
+    let is_named_line = reader.state.tables.cpus.is_some()
+        && label.starts_with(char::is_uppercase)
+        && label.len() <= 8;
+    let is_device_line = integer(label).is_some()
+        && (reader.state.tables.cpus.is_some()
+            || ["MSI", "APIC", "GIC"].iter().any(|chip| row.text.contains(chip)));
+    only_if(!counts.is_empty() && (is_named_line || is_device_line))?;
+    if is_device_line {
+        reader
+            .facts
+            .interrupts
+            .insert(label.parse().ok()?, (row.words[row.words.len() - 1].to_owned(), counts));
+    }
+    Some(())
+}

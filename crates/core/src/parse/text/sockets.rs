@@ -1,0 +1,219 @@
+//! Lists of sockets: `ss` (also with `-m`, `-l`, `-i`, `-p`), `netstat -an`, `/proc/net/{udp,tcp}`.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+
+use super::facts::{Format, Owner};
+use super::words::{integer, only_if, starts_with_any, value_of};
+use super::{Row, TextReader};
+use crate::model::{Measurement, Process, Socket, SocketKind};
+use crate::parse::procfs;
+
+const SERVICES: &[(&str, u16)] = &[
+    ("ssh", 22),
+    ("smtp", 25),
+    ("domain", 53),
+    ("bootpc", 68),
+    ("http", 80),
+    ("sunrpc", 111),
+    ("ntp", 123),
+    ("snmp-trap", 162),
+    ("snmptrap", 162),
+    ("https", 443),
+    ("syslog", 514),
+    ("radius", 1812),
+    ("mysql", 3306),
+    ("sip", 5060),
+    ("postgresql", 5432),
+    ("http-alt", 8080),
+    ("webcache", 8080),
+];
+const OTHER_FAMILIES: &[&str] = &[
+    "u_str", "u_dgr", "u_seq", "nl", "p_raw", "p_dgr", "raw", "raw6", "icmp6", "unix", "v_str",
+    "mptcp", "sctp", "???",
+];
+const HEADINGS: &[&str] =
+    &["Active Internet connections", "Active UNIX domain sockets", "Proto RefCnt"];
+/// Past this many, sockets that show nothing are left out.
+const MOST_QUIET_SOCKETS: usize = 5000;
+
+#[derive(Default)]
+pub struct State {
+    /// The socket that a line of details belongs to. It is kept once they show that it matters.
+    latest: Option<(Socket, usize)>,
+    /// How many sockets with each pair of addresses this listing has had. Unset without a heading.
+    listed: Option<HashMap<String, usize>>,
+    in_other_family: bool,
+}
+
+pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+    if row.words.contains(&"Recv-Q")
+        || row.words.starts_with(&["sl", "local_address"])
+        || starts_with_any(row.text, HEADINGS)
+    {
+        reader.state.sockets = State { listed: Some(HashMap::new()), ..State::default() };
+    } else if OTHER_FAMILIES.contains(&row.words[0]) && row.words.len() > 3 {
+        reader.state.sockets.latest = None;
+        reader.state.sockets.in_other_family = true;
+    } else if row.words.len() >= 12
+        && row.words[0].ends_with(':')
+        && row.words[1].len() >= 13
+        && row.words[4].len() == 17
+    {
+        let socket = procfs::udp_line(row.text, reader.origin())
+            .or(procfs::tcp_listener_line(row.text, reader.origin()));
+        socket.into_iter().for_each(|socket| begin(reader, socket, Format::Procfs));
+    } else if let Some(socket) = listed_socket(reader, row) {
+        begin(reader, socket, Format::Detailed);
+        details(reader, row);
+    } else {
+        only_if(
+            row.text.contains("skmem:(") || row.text.contains("cwnd:") || row.text.contains("rto:"),
+        )?;
+        details(reader, row);
+    }
+    Some(())
+}
+
+fn address(word: &str) -> Option<SocketAddr> {
+    let (host, port) = word.rsplit_once(':')?;
+    let host = host.split('%').next()?.trim_matches(['[', ']']);
+    let named = || SERVICES.iter().find(|(name, _)| *name == port).map(|(_, port)| *port);
+    let host: IpAddr = host.parse().unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+    Some(SocketAddr::new(host, port.parse().ok().or_else(named).unwrap_or(0)))
+}
+
+fn listed_socket(reader: &TextReader, row: &Row) -> Option<Socket> {
+    let at = row.words.iter().take(3).position(|word| word.parse::<u64>().is_ok())?;
+    let (lead, [received, sending, local, remote, rest @ ..]) = row.words.split_at(at) else {
+        return None;
+    };
+    let (received, sending, local, remote) =
+        (integer(received)?, integer(sending)?, address(local)?, address(remote)?);
+    let says = |start: &str| lead.iter().any(|word| word.starts_with(start));
+    let asks_for = |letter| reader.command.has_option("ss", letter);
+    let is_netstat_listener = rest.first() == Some(&"LISTEN");
+    let kind = if says("udp") || says("UNCONN") || !says("tcp") && asks_for('u') && !asks_for('t') {
+        SocketKind::Udp
+    } else if says("LISTEN") || is_netstat_listener {
+        SocketKind::TcpListener
+    } else {
+        SocketKind::Tcp
+    };
+    Some(Socket {
+        kind,
+        local: Some(local),
+        remote: Some(remote).filter(|remote| remote.port() != 0),
+        queued: Some(received),
+        limit: Some(sending).filter(|_| says("LISTEN")),
+        owner: owner(rest),
+        origin: reader.origin(),
+        ..Socket::default()
+    })
+}
+
+/// `users:(("named",pid=40,fd=3))` of ss, or `40/named` of netstat.
+fn owner(words: &[&str]) -> Option<Process> {
+    let of_ss = || {
+        let (name, rest) = value_of(words, "users:((\"")?.split_once("\",")?;
+        Some((rest.trim_start_matches("pid=").split(',').next()?, name))
+    };
+    let (pid, name) = of_ss().or_else(|| words.iter().find_map(|word| word.split_once('/')))?;
+    Some(Process {
+        pid: pid.parse().ok()?,
+        name: name.trim_end_matches(':').to_owned(),
+        state: None,
+    })
+}
+
+fn begin(reader: &mut TextReader, socket: Socket, format: Format) {
+    let state = &mut reader.state.sockets;
+    // Sockets that share a port stand in one listing; in an excerpt, a repeat is a later sample.
+    let nth = state.listed.as_mut().filter(|_| socket.remote.is_none()).map_or(0, |listed| {
+        let seen = listed.entry(format!("{:?} {:?}", socket.kind, socket.local)).or_default();
+        *seen += 1;
+        *seen - 1
+    });
+    state.in_other_family = false;
+    keep(reader, &socket, nth, format);
+    reader.state.sockets.latest = Some((socket, nth));
+}
+
+fn keep(reader: &mut TextReader, socket: &Socket, nth: usize, format: Format) {
+    let is_troubled =
+        socket.drops > Some(0) || socket.kind != SocketKind::Tcp && socket.queued > Some(0);
+    if !is_troubled
+        && (socket.kind == SocketKind::Tcp && socket.drops.is_none()
+            || reader.facts.sockets.len() >= MOST_QUIET_SOCKETS)
+    {
+        return;
+    }
+    // Tools write "any address" in several ways.
+    let local = socket
+        .local
+        .map(|local| (Some(local.ip()).filter(|ip| !ip.is_unspecified()), local.port()));
+    let next = reader.facts.namespace().sockets.len();
+    let key = (reader.facts.netns, (socket.kind, format!("{local:?} {:?}", socket.remote), nth));
+    let index = *reader.facts.sockets.entry(key).or_insert(next);
+    let sockets = &mut reader.facts.namespace().sockets;
+    sockets.resize_with(next.max(index + 1), Socket::default);
+    // The index stands in for the inode, which most listings lack.
+    sockets[index].learn(&Socket { inode: Some(index as u64 + 1), drops: None, ..socket.clone() });
+    if let Some(drops) = socket.drops {
+        reader.count(format, Owner::Socket(index), "drops", drops);
+    }
+}
+
+fn details(reader: &mut TextReader, row: &Row) {
+    if reader.state.sockets.in_other_family {
+        return;
+    }
+    if let Some(memory) = value_of(&row.words, "skmem:(") {
+        let fields: Vec<&str> = memory.trim_end_matches(')').split(',').collect();
+        let field = |name: &str| {
+            fields.iter().find_map(|field| field.strip_prefix(name)?.parse::<u64>().ok())
+        };
+        let is_udp = reader.command.has_option("ss", 'u');
+        let excerpt = || {
+            (
+                Socket {
+                    kind: if is_udp { SocketKind::Udp } else { SocketKind::Tcp },
+                    origin: reader.origin(),
+                    ..Socket::default()
+                },
+                0,
+            )
+        };
+        let (mut socket, nth) = reader.state.sockets.latest.clone().unwrap_or_else(excerpt);
+        if socket.kind != SocketKind::TcpListener {
+            (socket.queued, socket.limit) = (field("r"), field("rb"));
+        }
+        socket.drops = field("d");
+        keep(reader, &socket, nth, Format::Detailed);
+    }
+    let resent = value_of(&row.words, "retrans:").and_then(|pair| integer(pair.split_once('/')?.1));
+    let number = |name| value_of(&row.words, name).and_then(integer);
+    let needed = resent.map(|resent| resent.saturating_sub(number("dsack_dups:").unwrap_or(0)));
+    // A host's whole list always has some connection that lost a little.
+    if let Some((needed, sent)) = needed
+        .zip(number("segs_out:"))
+        .filter(|(needed, sent)| !reader.one_moment && *needed >= 5 && *needed >= sent / 100)
+    {
+        let target = reader
+            .state
+            .sockets
+            .latest
+            .as_ref()
+            .and_then(|(socket, _)| socket.remote)
+            .map(|remote| remote.to_string());
+        let measurement = Measurement {
+            tool: "ss".into(),
+            target,
+            sent: Some(sent),
+            retransmits: Some(needed),
+            origin: reader.origin(),
+            ..Measurement::default()
+        };
+        reader.facts.recording.measurements.push(measurement);
+    }
+}

@@ -1,0 +1,274 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::diagnose_all;
+use crate::report::Cause::{self, *};
+use crate::report::Report;
+
+fn parse(text: &str) -> Parsed {
+    let mut reader = TextReader::default();
+    reader.begin("paste", "");
+    reader.read(text).unwrap();
+    reader.finish()
+}
+
+#[track_caller]
+fn report(text: &str) -> Report {
+    let parsed = parse(text);
+    assert_eq!(parsed.unread, [], "in:\n{text}");
+    diagnose_all(&parsed.recordings)
+}
+
+#[track_caller]
+fn expect(text: &str, losses: &[(Cause, Option<u64>)]) -> Report {
+    let report = report(text);
+    let found: Vec<_> = report.losses().map(|finding| (finding.cause, finding.packets)).collect();
+    assert_eq!(found, losses, "{report:#?}");
+    report
+}
+
+const OLD_IFCONFIG: &str = "\
+vnet3     Link encap:Ethernet  HWaddr FE:54:00:12:34:56
+          UP BROADCAST RUNNING MULTICAST  MTU:1500  Metric:1
+          RX packets:900 errors:0 dropped:0 overruns:0 frame:0
+          TX packets:5000 errors:0 dropped:0 overruns:77 carrier:0
+          collisions:0 txqueuelen:500
+          RX bytes:61200 (59.7 KiB)  TX bytes:7000000 (6.6 MiB)
+";
+const SNMP: &str = "\
+Udp: InDatagrams NoPorts InErrors OutDatagrams RcvbufErrors SndbufErrors InCsumErrors IgnoredMulti MemErrors
+Udp: 880086 0 4500 12 4400 0 100 0 0
+";
+
+#[test]
+fn links_in_every_layout() {
+    expect(OLD_IFCONFIG, &[(TapQueueFull, Some(77))]);
+    expect(
+        "Iface      MTU    RX-OK RX-ERR RX-DRP RX-OVR    TX-OK TX-ERR TX-DRP TX-OVR Flg\n\
+         eth0      1500  1234567      0      0 312      99999      0      0      0 BMRU\n",
+        &[(NicRingOverflow, Some(312))],
+    );
+    expect(
+        r#"[{"ifindex":4,"ifname":"x0","flags":["UP","LOWER_UP"],"mtu":1500,"linkinfo":{"info_kind":"tun"},
+            "stats64":{"rx":{"packets":1,"dropped":0},"tx":{"packets":9,"dropped":40}}}]"#,
+        &[(TapQueueFull, Some(40))],
+    );
+    expect("/sys/class/net/eth1/statistics/rx_crc_errors:19\n", &[(PhysicalLinkErrors, Some(19))]);
+    expect(
+        "$ cat /sys/class/net/eth1/statistics/rx_missed_errors\n21\n",
+        &[(NicRingOverflow, Some(21))],
+    );
+}
+
+#[test]
+fn a_veth_pair_is_found_across_namespaces() {
+    let end = |netns, index, peer, mtu, rx, tx| {
+        format!(
+            "# ip -n {netns} -s link\n{index}: eth0@if{peer}: <UP,LOWER_UP> mtu {mtu} qdisc noqueue state UP\n\
+             RX: bytes packets errors dropped missed mcast\n 90 1 0 {rx} 0 0\n\
+             TX: bytes packets errors dropped carrier collsns\n 90 1 0 {tx} 0 0\n"
+        )
+    };
+    let report = expect(
+        &(end("a", 2, 3, 1500, 0, 8) + &end("b", 3, 2, 1000, 8, 0)),
+        &[(MtuExceeded, Some(8))],
+    );
+    assert_eq!(report.findings[0].place.netns.as_deref(), Some("a"));
+}
+
+#[test]
+fn one_counter_in_three_tools_is_one_loss() {
+    let netstat = "Udp:\n    880086 packets received\n    4500 packet receive errors\n    4400 receive buffer errors\n    InCsumErrors: 100\n";
+    let nstat =
+        "#kernel\nUdpInErrors 4500 0.0\nUdpRcvbufErrors 4400 0.0\nUdpInCsumErrors 100 0.0\n";
+    for text in [SNMP, netstat, nstat, &[SNMP, netstat, nstat].concat()] {
+        expect(text, &[(UdpRcvbufOverflow, Some(4400)), (BadChecksum, Some(100))]);
+    }
+}
+
+#[test]
+fn samples_are_never_summed() {
+    expect(
+        &[SNMP, &SNMP.replace("4500 12 4400", "4530 12 4430")].concat(),
+        &[(UdpRcvbufOverflow, Some(30))],
+    );
+    let unchanged = expect(&SNMP.repeat(2), &[]);
+    assert!(
+        unchanged.notes.iter().any(|note| note.contains("UdpRcvbufErrors (4,400)")),
+        "{:?}",
+        unchanged.notes
+    );
+    // The second run of plain nstat is the increase already.
+    expect(
+        "$ nstat\n#kernel\nUdpNoPorts 900 0.0\nIpFragFails 5 0.0\n$ nstat\n#kernel\nUdpNoPorts 1000 0.0\n",
+        &[(UdpNoListener, Some(1000))],
+    );
+    expect(
+        "$ nstat -a\n#kernel\nUdpNoPorts 900 0.0\n$ nstat -a\n#kernel\nUdpNoPorts 1000 0.0\n",
+        &[(UdpNoListener, Some(100))],
+    );
+    let softnet = |dropped: u32| {
+        format!("00001000 {dropped:08x}{}\n00002000 00000001{0}\n\n", " 00000000".repeat(9))
+    };
+    expect(&(softnet(0xffff_fff0) + &softnet(0x10)), &[(SoftnetBacklogFull, Some(0x20))]);
+}
+
+#[test]
+fn prompts_tell_hosts_apart() {
+    let host = |name, drops| {
+        format!("[root@{name} ~]# ethtool -S eth0 | grep out_of\n     rx_out_of_buffer: {drops}\n")
+    };
+    let report = expect(
+        &(host("hv1", 10) + &host("hv2", 25)),
+        &[(NicRingOverflow, Some(25)), (NicRingOverflow, Some(10))],
+    );
+    assert_eq!(report.findings[0].place.host.as_deref(), Some("hv2"));
+}
+
+#[test]
+fn unnamed_excerpts_that_go_up_and_down_are_different_devices() {
+    let row = |errors| format!("RX errors {errors}  dropped 0  overruns {errors}  frame 0\n");
+    let report = expect(
+        &[row(40), row(0), row(7)].concat(),
+        &[(NicRingOverflow, Some(40)), (NicRingOverflow, Some(7))],
+    );
+    assert!(report.notes[0].contains("different devices"));
+    expect("pkts rx OOB: 5\npkts rx OOB: 9\n", &[(NicRingOverflow, Some(14))]);
+}
+
+#[test]
+fn sockets_get_their_own_findings() {
+    let ss = "\
+State  Recv-Q Send-Q Local Address:Port Peer Address:Port Process
+UNCONN 213504 0      0.0.0.0:514        0.0.0.0:*         users:((\"rsyslogd\",pid=812,fd=5))
+\t skmem:(r213504,rb212992,t0,tb212992,f0,w0,o0,bl0,d4000)
+UNCONN 0      0      0.0.0.0:514        0.0.0.0:*         users:((\"rsyslogd\",pid=812,fd=6))
+\t skmem:(r0,rb212992,t0,tb212992,f0,w0,o0,bl0,d400)
+";
+    let udp = "  sl  local_address rem_address   st tx_queue rx_queue tr tm->when retrnsmt   uid  timeout inode ref pointer drops\n\
+               12: 00000000:0202 00000000:0000 07 00000000:00034200 00:00000000 00000000     0        0 771 2 0000000000000000 4000\n";
+    let report = expect(
+        &[ss, udp].concat(),
+        &[(UdpRcvbufOverflow, Some(4000)), (UdpRcvbufOverflow, Some(400))],
+    );
+    assert_eq!(
+        (report.findings[0].place.pid, report.findings[0].place.socket.as_deref()),
+        (Some(812), Some("udp 0.0.0.0:514"))
+    );
+}
+
+#[test]
+fn conntrack_is_summed_over_cpus() {
+    let cpu = |cpu, failed| {
+        format!(
+            "cpu={cpu}   \tfound=0 invalid=3 insert=0 insert_failed={failed} drop={failed} early_drop=0 error=0\n"
+        )
+    };
+    expect(&(cpu(0, 20) + &cpu(1, 22)), &[(ConntrackInsertRace, Some(42))]);
+    expect(
+        &[cpu(0, 20), cpu(1, 22), cpu(0, 21), cpu(1, 24)].concat(),
+        &[(ConntrackInsertRace, Some(3))],
+    );
+    expect(
+        "entries  clashres found new invalid ignore delete chainlength insert insert_failed drop early_drop icmp_error\n\
+         00001000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000010 00000000 00000000\n\
+         00001000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000001 00000000 00000000\n\
+         net.netfilter.nf_conntrack_max = 4096\n",
+        &[(ConntrackTableFull, Some(17))],
+    );
+}
+
+#[test]
+fn three_trace_events_of_one_packet_count_once() {
+    let packet = "\
+  sender-4711  [001] ..s1.  812.100001: sock_rcvqueue_full: rmem_alloc=213728 truesize=65880 sk_rcvbuf=262142
+  sender-4711  [001] ..s1.  812.100002: udp_fail_queue_rcv_skb: rc=-12 port=9000
+  sender-4711  [001] ..s1.  812.100003: kfree_skb: skbaddr=00000000deadbeef protocol=2048 location=udp_queue_rcv_one_skb+0x2c2/0x510 reason: SOCKET_RCVBUFF
+";
+    let report = expect(
+        &format!("{}net.core.rmem_max = 131071\n", packet.repeat(3)),
+        &[(UdpRcvbufOverflow, Some(3))],
+    );
+    assert!(
+        report.findings[0].summary.contains("rmem_max capped")
+            && report.findings[0].evidence[0].text.contains("65,880")
+    );
+    let perf = "\
+qemu 4121 [002] 99.000001: skb:kfree_skb: skbaddr=0xffff8881 protocol=2048 location=0xffffffffc0a01234
+\tffffffff81a00001 kfree_skb+0x51 ([kernel.kallsyms])
+\tffffffffc0a01234 tun_net_xmit+0x5eb ([kernel.kallsyms])
+\tffffffff81a00002 dev_hard_start_xmit+0x63 ([kernel.kallsyms])
+
+swapper 0 [000] 99.1: skb:kfree_skb: skbaddr=0xffff8882 protocol=34525 location=ip6_mc_input+0x1a reason: NOT_SPECIFIED
+";
+    expect(perf, &[(TapQueueFull, Some(1))]);
+}
+
+#[test]
+fn tests_between_hosts_are_hedged() {
+    let ping = |size, received| {
+        format!(
+            "PING db (10.0.0.9) {size}(0) bytes of data.\n--- db ping statistics ---\n5 packets transmitted, {received} received, 0% packet loss, time 4005ms\n"
+        )
+    };
+    expect(&ping(56, 5), &[]);
+    expect(&ping(56, 3), &[(PathLoss, Some(2))]);
+    expect(&(ping(56, 5) + &ping(1472, 0)), &[(MtuExceeded, Some(5))]);
+    let udp = "[  5]   0.00-10.00  sec  1.10 GBytes   949 Mbits/sec  0.000 ms  0/819000 (0%)  sender\n\
+               [  5]   0.00-10.04  sec  1.10 GBytes   940 Mbits/sec  0.011 ms  4400/819000 (0.54%)  receiver\n";
+    expect(udp, &[(PathLoss, Some(4400))]);
+    expect(&format!("{udp}UdpRcvbufErrors 4400 0.0\n"), &[(UdpRcvbufOverflow, Some(4400))]);
+    expect("[  5]   0.00-10.00  sec  10.9 GBytes  9.39 Gbits/sec  140   sender\n", &[]);
+    expect(
+        r#"{"start": {}, "intervals": [], "end": {"sum": {"packets": 100, "lost_packets": 9}}}"#,
+        &[(PathLoss, Some(9))],
+    );
+    expect(
+        "MIGRATED TCP REQUEST/RESPONSE TEST from 0.0.0.0 (0.0.0.0) port 0 AF_INET to db () port 0 AF_INET\n\
+         Maximum Latency Microseconds,Local Transport Retransmissions\n204311,152\n",
+        &[(PathLoss, None)],
+    );
+}
+
+#[test]
+fn a_known_bug_needs_its_kernel() {
+    let text = |release| {
+        format!(
+            "Linux node1 {release} #1 SMP x86_64 GNU/Linux\n[ 14.1] UDP: bad checksum. From 10.0.0.1:2 to 10.0.0.2:8472 ulen 75\n"
+        )
+    };
+    let is_marked = |release| {
+        report(&text(release)).findings[0]
+            .remedies
+            .iter()
+            .any(|remedy| remedy.text.contains("ea64d8d6c675"))
+    };
+    assert!(is_marked("3.10.0-1062.el7.x86_64") && !is_marked("6.12.9"));
+}
+
+#[test]
+fn prose_is_listed_and_changes_nothing() {
+    let parsed = parse(&format!(
+        "Hi team, since Tuesday we see drops on hv3, can someone look at it please?\n{OLD_IFCONFIG}Thanks: 100\n"
+    ));
+    assert_eq!(
+        parsed.unread.iter().map(|line| line.origin.as_str()).collect::<Vec<_>>(),
+        ["paste:1", "paste:8"]
+    );
+    assert_eq!(diagnose_all(&parsed.recordings).findings[0].packets, Some(77));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(3), ..Default::default() })]
+
+    #[test]
+    fn damaged_text_never_panics(cuts in prop::collection::vec((any::<prop::sample::Index>(), "[0-9:=\\[\\] \n@é$]{0,21}"), 1..8)) {
+        let mut text: Vec<char> = [OLD_IFCONFIG, SNMP, OLD_IFCONFIG].concat().chars().collect();
+        for (at, noise) in cuts {
+            let at = at.index(text.len());
+            text.splice(at..=at, noise.chars());
+        }
+        let report = diagnose_all(&parse(&text.into_iter().collect::<String>()).recordings);
+        prop_assert!(report.losses().all(|finding| finding.packets != Some(0)));
+    }
+}
