@@ -24,6 +24,10 @@ conntrack    conntrack       conntrack-tools
 ping         iputils-ping    iputils
 tcpdump      tcpdump         tcpdump
 python3      python3         python3
+ifconfig     net-tools       net-tools
+sos          sosreport       sos
+xz           xz-utils        xz
+chromium     chromium        chromium
 '
 needs[lint]='
 shellcheck   shellcheck      ShellCheck

@@ -2,13 +2,13 @@
 
 pub mod captures;
 pub mod chart;
-pub mod history;
 pub mod diff;
+pub mod history;
 pub mod html;
 pub mod redacted;
 pub mod report;
 pub mod terminal;
-pub mod top;
 pub mod timeline;
+pub mod top;
 pub mod unread;
 mod wording;

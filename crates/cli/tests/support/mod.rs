@@ -77,3 +77,29 @@ pub fn only_finding(report: &Report, cause: Cause) -> &Finding {
     assert_eq!(found.len(), 1, "expected one {cause} in {:#?}", report.findings);
     found[0]
 }
+
+/// A page's DOM once headless Chromium has loaded it, from a path or a URL.
+pub fn rendered_page(page: &str) -> String {
+    const QUIET: &[&str] = &[
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--dump-dom",
+    ];
+    let profile = tempfile::tempdir().unwrap();
+    let installed = |name: &&str| Command::new(name).arg("--version").output().is_ok();
+    let mut browser = Command::new(
+        ["chromium", "chromium-browser"]
+            .into_iter()
+            .find(installed)
+            .expect("Chromium is installed"),
+    );
+    browser.args(QUIET).arg(format!("--user-data-dir={}", profile.path().display()));
+    // Chromium refuses to start its sandbox as root.
+    browser.args(dropsleuth_lab::is_root().then_some("--no-sandbox"));
+    Outcome::of(browser.arg(page)).expect_status(0).stdout
+}
