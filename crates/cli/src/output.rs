@@ -98,7 +98,7 @@ impl OutputArgs {
             sections = redacted.iter().map(|section| section as &dyn Section).collect();
         }
         if self.json {
-            print_json(&report_json(&report, sections)?)?;
+            print_json(&report_json(&report, &sections)?)?;
         } else {
             print(&render::report::text(&report, &sections, self.all))?;
         }
