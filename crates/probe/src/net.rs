@@ -32,6 +32,26 @@ pub fn sleep_until(due: Instant, give_up: GiveUp) -> bool {
     false
 }
 
+/// Spaces packets evenly. A sender that was held up catches up, but not in a flood.
+pub struct Pacer {
+    pub due: Instant,
+    gap: Duration,
+}
+
+impl Pacer {
+    pub fn new(per_second: f64) -> Self {
+        Self { due: Instant::now(), gap: Duration::from_secs_f64(1.0 / per_second) }
+    }
+
+    /// Waits for the next packet's turn. Returns false if it gave up first.
+    pub fn wait(&mut self, give_up: GiveUp) -> bool {
+        let is_due = sleep_until(self.due, give_up);
+        let backlog = (self.gap * 128).clamp(Duration::from_millis(10), Duration::from_secs(1));
+        self.due = (self.due + self.gap).max(Instant::now() - backlog);
+        is_due
+    }
+}
+
 /// Runs `work` on a thread for each item, and keeps their order.
 pub fn in_parallel<I: Send, T: Send>(
     items: impl IntoIterator<Item = I>,

@@ -7,7 +7,7 @@ use rustix::net::SendFlags;
 
 use crate::net::{self, GiveUp};
 use crate::resends::info;
-use crate::wire::Poured;
+use crate::wire::{Opening, Poured};
 
 const BLOCK: usize = 256 << 10;
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(20);
@@ -50,7 +50,8 @@ pub fn pour(stream: &TcpStream, time: Duration, bits_per_second: u64, stop: Give
     let drained = info(stream);
     let last_window = u64::from(at_end.congestion_window) * u64::from(at_end.mss);
     Poured {
-        bytes: at_end.bytes_acked,
+        // The SYN and the opening are acknowledged too.
+        bytes: at_end.bytes_acked.saturating_sub(Opening::LENGTH as u64 + 1),
         seconds,
         segments: drained.data_segments_out,
         retransmissions: drained.retransmissions,

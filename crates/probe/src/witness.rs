@@ -17,7 +17,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::wire::Transport;
 
-const OWN_NAMESPACE: &str = "/proc/thread-self/ns/net";
 /// VXLAN (two), Geneve, WireGuard and IPsec: the probe's packets may be inside.
 const TUNNEL_PORTS: [u16; 5] = [4789, 8472, 6081, 51820, 4500];
 
@@ -49,7 +48,8 @@ impl Witness {
     /// Returns once every drop from now on will be counted.
     pub fn start(options: &WatchOptions, traffic: Traffic) -> Result<Self> {
         let mut options = options.clone();
-        options.netns.push(OWN_NAMESPACE.to_owned());
+        let thread = std::fs::read_link("/proc/thread-self").context("cannot read /proc")?;
+        options.netns.push(format!("/proc/{}/ns/net", thread.display()));
         let ((finish, finished), (ready, started)) = (mpsc::channel(), mpsc::channel());
         let thread = thread::Builder::new().spawn(move || {
             let mut watch = Watch::start(&options).map_err(|error| ready.send(Err(error))).ok()?;

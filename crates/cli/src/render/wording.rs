@@ -1,6 +1,6 @@
 //! Phrases that the terminal report and the page share.
 
-use dropsleuth_core::report::{Coverage, Finding, Place, Report, Severity};
+use dropsleuth_core::report::{Coverage, Direction, Finding, Place, Report, Severity};
 use dropsleuth_core::text::{count, number, share};
 
 /// `400 packets (80.0%)`, or nothing when the number is not known.
@@ -15,7 +15,11 @@ pub fn amount(finding: &Finding) -> Option<String> {
 /// Where on the host, for a finding without a path.
 pub fn spot(place: &Place) -> String {
     let hop = place.from.as_ref().zip(place.to.as_ref()).map(|(from, to)| format!("{from} > {to}"));
-    let site = place.site.as_ref().map(|site| format!("site {site}"));
+    let site = place.site.as_ref().map(|site| match place.direction {
+        Some(Direction::Ingress) => format!("into site {site}"),
+        Some(Direction::Egress) => format!("out of site {site}"),
+        None => format!("site {site}"),
+    });
     let owner =
         place.process.as_ref().zip(place.pid).map(|(name, pid)| format!("{name} (pid {pid})"));
     let parts = [hop, site, place.device.clone(), place.socket.clone(), owner];

@@ -16,7 +16,7 @@ use crate::wire::{LARGEST_REPLY, Notes, Opening, Purpose, Reply, Request, Transp
 use crate::{Key, resends};
 
 const TIME_TO_GREET: Duration = Duration::from_secs(8);
-const TIME_TO_REPLY: Duration = Duration::from_secs(30);
+const TIME_TO_REPLY: Duration = Duration::from_secs(20);
 
 /// A session with a server, from its opening to the server's notes.
 pub struct Session {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::io::Errno;
@@ -12,8 +12,6 @@ use super::{Session, rate_ruled_out};
 use crate::net::{self, GiveUp};
 use crate::wire::{Arrivals, Datagram, Notes, Reply, Request};
 
-/// A sender that fell further behind than this does not catch up in one burst.
-const LONGEST_BACKLOG: Duration = Duration::from_millis(10);
 const QUIET_TIME: Duration = Duration::from_millis(200);
 const MOST_QUIET_TIMES: usize = 15;
 
@@ -69,10 +67,10 @@ pub fn run(session: Session, options: Options, stop: GiveUp) -> Result<(Datagram
     let sockets = sockets.collect::<io::Result<Vec<_>>>()?;
     let mut bytes = vec![0; usize::from(options.size).max(Datagram::LENGTH)];
     let mut sent = vec![0; sockets.len()];
-    let (start, gap) = (Instant::now(), Duration::from_secs(1) / options.rate);
-    let (mut due, end) = (start, start + session.time);
+    let mut pacer = net::Pacer::new(options.rate.into());
+    let (start, end) = (pacer.due, pacer.due + session.time);
     for flow in (0..options.streams).cycle() {
-        if due >= end || !net::sleep_until(due, stop) {
+        if pacer.due >= end || !pacer.wait(stop) {
             break;
         }
         let index = usize::from(flow);
@@ -80,9 +78,8 @@ pub fn run(session: Session, options: Options, stop: GiveUp) -> Result<(Datagram
         let left = send(&sockets[index], session.address, datagram, &mut bytes);
         sent[index] +=
             u64::from(left.with_context(|| format!("cannot send to {}", session.address))?);
-        due = (due + gap).max(Instant::now() - LONGEST_BACKLOG);
     }
-    let seconds = (due.clamp(start + gap, end.max(start + gap)) - start).as_secs_f64();
+    let seconds = (pacer.due.min(end) - start).as_secs_f64();
     let total = sent.iter().sum();
     wait_for_stragglers(&session, total);
     let notes = session.finish()?;

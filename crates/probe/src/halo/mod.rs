@@ -27,6 +27,8 @@ pub struct Halo {
     pub messages: u64,
     /// Packets that were lost, each of which made a message wait for a retransmission timer.
     pub stalls: u64,
+    /// Steps that waited as long as for a timer, whatever the reason.
+    pub slow_steps: u64,
     /// Computing time over total time.
     pub efficiency: f64,
     /// Of the longest wait of any rank in each step.
@@ -126,6 +128,7 @@ fn summarise(grid: Grid, logs: &[(String, RankLog)]) -> Halo {
         seconds: total / logs.len() as f64 / 1e6,
         messages,
         stalls,
+        slow_steps: (0..steps).filter(|&step| worst_in(step) >= timer / 2).count() as u64,
         efficiency: computing / total,
         worst_wait_us: worst.percentiles(),
         histogram: worst.buckets(&[]),
@@ -145,7 +148,7 @@ impl Halo {
             Finding::new(Cause::PathLoss, Confidence::Likely, Some(self.stalls), Place::default());
         finding.out_of = Some(2 * self.messages);
         finding.summary = format!(
-            "{} went missing between ranks, and each held up its neighbours; the job computed {:.1}% of the time.",
+            "{} went missing between ranks that had to wait for a timer; the job computed {:.1}% of the time.",
             count(self.stalls, "packet"),
             self.efficiency * 100.0
         );

@@ -104,14 +104,19 @@ impl Mesh {
         let sent = |class| {
             crossing.iter().filter(|cell| cell.class == class).map(|cell| cell.sent).sum::<u64>()
         };
+        // What another fault took never had its chance to be lost here.
+        let exposed = |class: Class| {
+            let cells = crossing.iter().filter(|cell| cell.class == class);
+            cells.map(|cell| cell.sent - cell.lost).sum::<u64>() + lost[class as usize]
+        };
         let is_hit = |class: Class| lost[class as usize] > 0;
         let (hit, spared): (Vec<_>, Vec<_>) = Class::ALL
             .into_iter()
             .filter(|&class| sent(class) > 0)
             .partition(|&class| is_hit(class));
-        finding.out_of = Some(hit.iter().map(|&class| sent(class)).sum());
+        finding.out_of = Some(hit.iter().map(|&class| exposed(class)).sum());
         let rates = hit.iter().map(|&class| {
-            format!("{} of {}", share(lost[class as usize], sent(class)), class.title())
+            format!("{} of {}", share(lost[class as usize], exposed(class)), class.title())
         });
         finding.summary = format!("Lost {place}: {}", list(rates, 3));
         if !spared.is_empty() {
@@ -126,7 +131,7 @@ impl Mesh {
             let text = format!(
                 "{} of {} {}, on {} of the {} there",
                 number(lost[class as usize]),
-                number(sent(class)),
+                number(exposed(class)),
                 class.title(),
                 cells().filter(|cell| cell.lost > 0).count(),
                 count(cells().count() as u64, "path"),

@@ -27,7 +27,6 @@ const MOST_BURSTS_PER_PAIR: u16 = 2000;
 const BURSTS_AT_ONCE: usize = 32;
 /// A new source port this often, to sample bonds and equal-cost paths.
 const DATAGRAMS_PER_PORT: u64 = 16;
-const LONGEST_BACKLOG: Duration = Duration::from_millis(10);
 const TIME_TO_RECEIVE_BURST: Duration = Duration::from_secs(5);
 
 struct Route {
@@ -41,7 +40,7 @@ pub(super) fn run(
     order: &MeshOrder,
     stop: GiveUp,
 ) -> Result<Vec<Sent>> {
-    ensure!(order.targets.len() < MOST_PEERS && order.rate > 0, "no such mesh");
+    ensure!(order.targets.len() < MOST_PEERS && order.rate > 0 && !time.is_zero(), "no such mesh");
     let (mut routes, mut results) = (Vec::new(), Vec::new());
     let answers = net::in_parallel(&order.targets, |&target| confirm(shared, target, stop))?;
     for (target, answer) in order.targets.iter().zip(answers) {
@@ -91,15 +90,14 @@ fn send_datagrams(routes: &[Route], own: u16, rate: f64, over: GiveUp) {
         (0..routes.len()).flat_map(|at| [(at, Class::Small), (at, Class::Full)]).collect();
     let mut sockets: Vec<_> = routes.iter().map(|_| None).collect();
     let mut bytes = vec![0; 2 * LARGEST_SEGMENT as usize];
-    let (mut due, gap) = (Instant::now(), Duration::from_secs_f64(1.0 / rate));
+    let mut pacer = net::Pacer::new(rate);
     for sequence in 0.. {
         // A fixed order would let a periodic fault hit the same class or peer every time.
         fastrand::shuffle(&mut round);
         for &(at, class) in &round {
-            if !net::sleep_until(due, over) {
+            if !pacer.wait(over) {
                 return;
             }
-            due = (due + gap).max(Instant::now() - LONGEST_BACKLOG);
             let (route, target) = (&routes[at], routes[at].peer.target);
             if sequence % DATAGRAMS_PER_PORT == 0 {
                 sockets[at] = net::udp_socket(route.peer.from, target.address).ok();

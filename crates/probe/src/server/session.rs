@@ -44,9 +44,10 @@ impl Session {
         lock(&self.flows).iter().map(|(&id, flow)| (id, flow.arrivals)).collect()
     }
 
-    pub fn with_connection<T>(&self, serve: impl FnOnce() -> T) -> T {
-        self.connections.fetch_add(1, SeqCst);
-        let result = serve();
+    /// One caller gets no more than half of the server's connections.
+    pub fn with_connection(&self, serve: impl FnOnce() -> Result<()>) -> Result<()> {
+        let has_room = self.connections.fetch_add(1, SeqCst) < MOST_CONNECTIONS / 2;
+        let result = if has_room { serve() } else { Ok(()) };
         self.connections.fetch_sub(1, SeqCst);
         result
     }

@@ -1,7 +1,6 @@
 //! `dropsleuth probe combine`.
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -9,10 +8,8 @@ use dropsleuth_core::format;
 use dropsleuth_core::report::{Report, SCHEMA};
 
 use super::measurement::Outcome;
-use super::run::ReportArgs;
+use super::run::{ReportArgs, read_text};
 use crate::output::Status;
-
-const LARGEST_REPORT: u64 = 32 << 20;
 
 /// Line a saved run up with recordings from the hosts in between
 #[derive(clap::Args)]
@@ -47,11 +44,8 @@ pub fn run(args: Args) -> Result<Status> {
 
 fn read(path: &Path) -> Result<(Report, Outcome)> {
     const OTHER: &str = "it is not the JSON report of probe rr, crr, udp or bulk";
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_REPORT + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_REPORT, "it is larger than {} MiB", LARGEST_REPORT >> 20);
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let report: Report = serde_json::from_slice(json).context(OTHER)?;
+    let json = read_text(path, 32)?;
+    let report: Report = serde_json::from_str(&json).context(OTHER)?;
     ensure!(report.schema <= SCHEMA, "it was saved by a newer dropsleuth: upgrade to open it");
-    Ok((report, serde_json::from_slice(json).context(OTHER)?))
+    Ok((report, serde_json::from_str(&json).context(OTHER)?))
 }

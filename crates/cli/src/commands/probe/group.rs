@@ -1,23 +1,19 @@
 //! The probes among many peers: `mesh` and `halo`.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use dropsleuth_core::report::{Report, Unchecked};
 use dropsleuth_probe::limits::{MOST_STEPS, SHORTEST_STEP};
-use dropsleuth_probe::peers::{self, Party, Peer, Unreachable};
+use dropsleuth_probe::peers::{self, Party, Unreachable};
 use dropsleuth_probe::{halo, mesh};
 
 use super::matrix::Matrix;
 use super::ranks::Ranks;
-use super::run::{RunArgs, resolve};
+use super::run::{RunArgs, read_text, resolve};
 use crate::output::{Status, warn};
 use crate::window::parse_duration;
-
-const LARGEST_LIST: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 struct GroupArgs {
@@ -86,19 +82,13 @@ pub fn halo(HaloArgs { compute, group }: HaloArgs) -> Result<Status> {
 impl GroupArgs {
     fn gather(&self) -> Result<Party> {
         let key = self.run.prepare()?;
-        let peers =
-            self.read_peers().with_context(|| format!("cannot use {}", self.peers.display()))?;
+        let peers = read_text(&self.peers, 1)
+            .and_then(|text| peers::parse(&text, resolve))
+            .with_context(|| format!("cannot use {}", self.peers.display()))?;
         let key = key.context(
             "peers send to each other only for a caller with their token: set DROPSLEUTH_TOKEN or --token-file",
         )?;
         Party::gather(&peers, &key, self.run.duration)
-    }
-
-    fn read_peers(&self) -> Result<Vec<Peer>> {
-        let mut bytes = Vec::new();
-        File::open(&self.peers)?.take(LARGEST_LIST + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= LARGEST_LIST, "it is larger than 1 MiB");
-        peers::parse(&String::from_utf8_lossy(&bytes), resolve)
     }
 }
 

@@ -39,6 +39,15 @@ impl Ranks {
         )
     }
 
+    fn remark(&self) -> Option<String> {
+        let mut text = ruled_out(self.halo.loss_rate_ruled_out?);
+        if self.halo.slow_steps > 0 {
+            let steps = count(self.halo.slow_steps, "slow step");
+            text += &format!(" For the {steps}, suspect a busy CPU or a queue.");
+        }
+        Some(text)
+    }
+
     fn rows(&self) -> impl Iterator<Item = Vec<String>> {
         let row = |ranks: usize, efficiency: f64, how: &str| {
             vec![number(ranks as u64), format!("{:.1}%", efficiency * 100.0), how.to_owned()]
@@ -68,9 +77,9 @@ impl Section for Ranks {
         histogram::text(out, &self.halo.histogram);
         out.gap();
         out.table(&COLUMNS, self.rows());
-        if let Some(rate) = self.halo.loss_rate_ruled_out {
+        if let Some(remark) = self.remark() {
             out.gap();
-            out.paragraph((PLAIN, ""), (PLAIN, &ruled_out(rate)));
+            out.paragraph((PLAIN, ""), (PLAIN, &remark));
         }
     }
 
@@ -80,7 +89,7 @@ impl Section for Ranks {
             p { (self.opening()) }
             (histogram::html(&self.halo.histogram, "Steps by their worst wait, both on a log scale."))
             (html_table(&COLUMNS, self.rows()))
-            @if let Some(rate) = self.halo.loss_rate_ruled_out { p { (ruled_out(rate)) } }
+            @if let Some(remark) = self.remark() { p { (remark) } }
         }
     }
 }

@@ -1,0 +1,252 @@
+//! `rr`, `crr`, `udp`, `bulk` and `combine`.
+
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+use std::time::Duration;
+
+use dropsleuth_core::report::{Cause, Severity};
+use dropsleuth_lab::{Family, Netns, needs_root};
+use rustix::process::Signal;
+
+use crate::network::*;
+use crate::support::{Outcome, command, dropsleuth, only_finding};
+
+/// Five in a row, so that they hit five streams and never a retransmission.
+const FIVE: &str = "numgen inc mod 1000000000 20-24";
+/// The messages of `--size 777`, and nothing of the control connection.
+const MESSAGES: &str = "meta l4proto tcp meta length 800-900";
+
+fn losses(outcome: &Outcome) -> Vec<(Cause, Option<u64>)> {
+    outcome.report().losses().map(|finding| (finding.cause, finding.packets)).collect()
+}
+
+/// Drops five packets in `culprit`, and expects five stalls that are tied to its firewall.
+#[track_caller]
+fn closes_the_case(
+    star: &Star,
+    kind: &str,
+    culprit: &Netns,
+    hook: &str,
+    matched: &str,
+) -> serde_json::Value {
+    drop_at(culprit, hook, &[&format!("{matched} {FIVE}")]);
+    let line = format!("{kind} {} --size 777 --duration 1.5s --json", star.hosts[1].address);
+    let outcome = star.hosts[0].probe(TOKEN, &line).expect_status(1);
+    let json = outcome.json();
+    assert_eq!(dropped(culprit), 5);
+    assert_eq!(json["probe"]["stalls"], 5, "{kind} {hook} {matched}: {json:#}");
+    assert_eq!(losses(&outcome), [(Cause::FirewallDrop, Some(5))]);
+    assert_eq!(outcome.report().findings[0].place.netns.as_deref(), Some(culprit.name()));
+    let verdict = json["case"]["verdict"].as_str().unwrap();
+    assert!(verdict.starts_with("5 stalls = 5 retransmissions = 5 drops"), "{verdict}");
+    culprit.nft("flush ruleset").unwrap();
+    json["probe"].clone()
+}
+
+#[test]
+fn rr_stalls_are_the_rules_drops_wherever_it_is() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let _server = star.hosts[1].serve(TOKEN);
+    for host in &star.hosts {
+        for hook in ["input", "output"] {
+            let probe = closes_the_case(&star, "rr", &host.netns, hook, MESSAGES);
+            assert!(probe["latency_us"]["max"].as_f64().unwrap() > 195e3);
+        }
+    }
+}
+
+#[test]
+fn crr_stalls_are_the_rules_drops_in_any_phase() {
+    needs_root!();
+    let star = Star::new(Family::V6, 2);
+    let _server = star.hosts[1].serve(TOKEN);
+    let (client, server) = (&star.hosts[0].netns, &star.hosts[1].netns);
+    for (culprit, matched, at_handshake) in [
+        (server, "tcp flags == syn", 5),
+        (client, "tcp flags == syn | ack", 5),
+        (server, MESSAGES, 0),
+        (client, MESSAGES, 0),
+    ] {
+        assert_eq!(
+            closes_the_case(&star, "crr", culprit, "input", matched)["handshake_stalls"],
+            at_handshake
+        );
+    }
+}
+
+#[test]
+fn stalls_follow_the_routes_rto_min() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    star.hosts[0].netns.ip("route change default via 10.77.1.2 rto_min 60ms").unwrap();
+    let _server = star.hosts[1].serve(TOKEN);
+    let probe = closes_the_case(&star, "rr", &star.hosts[1].netns, "input", MESSAGES);
+    assert!(probe["timer_ms"].as_f64().unwrap() < 200.0, "{probe:#}");
+}
+
+#[test]
+fn both_ends_in_one_namespace_count_the_drops_once() {
+    needs_root!();
+    let mut star = Star::new(Family::V4, 2);
+    star.hosts[0].netns = star.hosts[1].netns.clone();
+    let _server = star.hosts[1].serve(TOKEN);
+    closes_the_case(&star, "rr", &star.hosts[1].netns, "input", MESSAGES);
+}
+
+#[test]
+fn a_server_that_gets_no_cpu_is_slow_and_loses_nothing() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let server = star.hosts[1].serve(TOKEN);
+    let client = star.hosts[0]
+        .start(TOKEN, &format!("rr {} --duration 3s --rate 200 --json", star.hosts[1].address));
+    star.hosts[0].wait_for_connections(9);
+    server.signal(Signal::STOP);
+    std::thread::sleep(Duration::from_millis(600));
+    server.signal(Signal::CONT);
+    let probe = finish(client).expect_status(0).json()["probe"].clone();
+    assert_eq!(probe["stalls"], 0);
+    assert!(
+        probe["delayed"].as_u64().unwrap() > 0 && probe["loss_rate_ruled_out"].is_f64(),
+        "{probe:#}"
+    );
+    // Each stream waited once, but all that fell due meanwhile were late too.
+    let buckets = probe["histogram"].as_array().unwrap().iter();
+    let late = buckets.filter(|bucket| bucket["from_us"].as_u64() >= Some(100_000));
+    assert!(late.map(|bucket| bucket["count"].as_u64().unwrap()).sum::<u64>() > 50, "{probe:#}");
+}
+
+#[test]
+fn without_the_token_the_servers_findings_stay_there() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let (client, server) = (&star.hosts[0], &star.hosts[1]);
+    let _server = server.serve(TOKEN);
+    for token in [None, Some("another")] {
+        drop_at(&server.netns, "input", &[&format!("{MESSAGES} {FIVE}")]);
+        let outcome =
+            client.probe(token, &format!("rr {} --size 777 -d 1s --json", server.address));
+        assert_eq!(losses(&outcome), [(Cause::PathLoss, Some(5))]);
+        assert!(
+            !outcome.stdout.contains(server.netns.name())
+                && outcome.stdout.contains("DROPSLEUTH_TOKEN")
+        );
+    }
+}
+
+#[test]
+fn drops_of_other_traffic_explain_nothing() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let (client, server) = (&star.hosts[0], &star.hosts[1]);
+    let _server = server.serve(TOKEN);
+    drop_at(&star.router, "forward", &[&format!("{MESSAGES} {FIVE}")]);
+    drop_at(&server.netns, "input", &["udp dport 9"]);
+    let running = client.start(TOKEN, &format!("rr {} --size 777 -d 3s --json", server.address));
+    client.wait_for_connections(9);
+    dropsleuth_lab::traffic::send_udp(&client.netns, "10.77.2.1:9".parse().unwrap(), 7, 64)
+        .unwrap();
+    assert_eq!(
+        losses(&finish(running)),
+        [(Cause::PathLoss, Some(5)), (Cause::FirewallDrop, Some(7))]
+    );
+}
+
+#[test]
+fn a_recording_from_the_router_closes_the_case() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let _server = star.hosts[1].serve(TOKEN);
+    drop_at(&star.router, "forward", &[&format!("{MESSAGES} {FIVE}")]);
+    let folder = tempfile::tempdir().unwrap();
+    let [run, recording] =
+        ["run.json", "router.drops"].map(|name| folder.path().join(name).display().to_string());
+    let mut diagnose = command(["diagnose", "--netns", star.router.name(), "--save", &recording]);
+    diagnose.args(["--", "sh", "-c", "echo watching; exec cat"]).stdin(Stdio::piped());
+    let mut recorder = start_in(&star.router, diagnose);
+    BufReader::new(recorder.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let alone = star.hosts[0].probe(
+        TOKEN,
+        &format!("rr {} --size 777 -d 1s --json --save {run}", star.hosts[1].address),
+    );
+    finish(recorder);
+    assert_eq!(losses(&alone), [(Cause::PathLoss, Some(5))]);
+
+    let combined =
+        dropsleuth(["probe", "combine", &run, &recording, &recording, "--json"]).expect_status(1);
+    assert_eq!(losses(&combined), [(Cause::FirewallDrop, Some(5))]);
+    assert_eq!(combined.json()["case"]["unexplained"], 0);
+
+    let mut earlier = alone.json();
+    (earlier["case"]["start_unix_s"], earlier["case"]["end_unix_s"]) = (1.into(), 2.into());
+    std::fs::write(&run, earlier.to_string()).unwrap();
+    dropsleuth(["probe", "combine", &run, &recording]).expect_refusal("misses the run");
+}
+
+#[test]
+fn udp_loss_is_the_rules_count() {
+    needs_root!();
+    let star = Star::new(Family::V6, 2);
+    let _server = star.hosts[1].serve(TOKEN);
+    drop_at(&star.router, "forward", &["udp dport 7007 numgen inc mod 10 0"]);
+    let outcome = star.hosts[0]
+        .probe(TOKEN, &format!("udp {} --rate 2000 -d 1s --json", star.hosts[1].address));
+    let truth = dropped(&star.router);
+    assert_eq!(outcome.json()["probe"]["sent"].as_u64().unwrap().div_ceil(10), truth);
+    assert_eq!(losses(&outcome), [(Cause::PathLoss, Some(truth))]);
+}
+
+#[test]
+fn a_sweep_finds_the_mtu_and_tells_a_black_hole_from_a_narrow_link() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let _server = star.hosts[1].serve(None);
+    let sweep = |largest: u32, severity| {
+        let outcome = star.hosts[0]
+            .probe(None, &format!("udp {} --sweep-size --json", star.hosts[1].address));
+        assert_eq!(outcome.json()["probe"]["largest_packet"], largest);
+        assert_eq!(only_finding(&outcome.report(), Cause::MtuExceeded).severity, severity);
+    };
+    drop_at(&star.router, "forward", &["meta length > 1437"]);
+    sweep(1437, Severity::Loss);
+    star.router.ip("link set to1 mtu 1300").unwrap();
+    sweep(1300, Severity::Harmless);
+}
+
+#[test]
+fn bulk_blames_the_direction_that_loses() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let _server = star.hosts[1].serve(None);
+    let line = format!("bulk {} --mbits 40 -d 1s --json", star.hosts[1].address);
+    let clean = star.hosts[0].probe(None, &line).expect_status(0).json();
+    for way in clean["probe"]["directions"].as_array().unwrap() {
+        assert!((1.0..45e6).contains(&way["bits_per_second"].as_f64().unwrap()), "{way:#}");
+    }
+    drop_at(&star.router, "forward", &["oifname to0 meta length > 1500"]);
+    let ways =
+        star.hosts[0].probe(None, &line).expect_status(1).json()["probe"]["directions"].clone();
+    assert_eq!(ways[1]["direction"], "down");
+    assert!(ways[1]["lost"].as_u64().unwrap() > 10 * ways[0]["lost"].as_u64().unwrap(), "{ways:#}");
+}
+
+#[test]
+fn a_dead_server_is_unreachable_and_no_loss() {
+    needs_root!();
+    let star = Star::new(Family::V4, 2);
+    let line = format!("rr {} -d 2s", star.hosts[1].address);
+    star.hosts[0].probe(None, &line).expect_refusal("unreachable");
+    let server = star.hosts[1].serve(None);
+    let running = star.hosts[0].start(None, &line);
+    star.hosts[0].wait_for_connections(9);
+    drop(server);
+    finish(running).expect_refusal("became unreachable");
+}
+
+#[test]
+fn runs_beyond_the_limits_are_refused() {
+    dropsleuth(["probe", "rr", "127.0.0.1:1", "--duration", "2h"]).expect_refusal("an hour");
+    dropsleuth(["probe", "rr", "127.0.0.1:1", "--streams", "0"]).expect_refusal("--streams");
+    dropsleuth(["probe", "udp", "127.0.0.1"]).expect_refusal("10.0.0.2:7007");
+}
