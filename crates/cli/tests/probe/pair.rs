@@ -158,7 +158,7 @@ fn a_recording_from_the_router_closes_the_case() {
     needs_root!();
     let star = Star::new(Family::V4, 2);
     let _server = star.hosts[1].serve(TOKEN);
-    drop_at(&star.router, "forward", &[&format!("{MESSAGES} {FIVE}")]);
+    drop_at(&star.router, "forward", &[&format!("iifname to0 {MESSAGES} {FIVE}")]);
     let folder = tempfile::tempdir().unwrap();
     let [run, recording] =
         ["run.json", "router.drops"].map(|name| folder.path().join(name).display().to_string());

@@ -161,10 +161,10 @@ impl Model {
         let passed = self.candidates[at].passed[class].max(1e-9);
         let failed: f64 = self.without(at, class).map(|(failed, _)| failed).sum();
         let mut hazard = (failed / passed).ln_1p().min(CEILING);
+        if failed == 0.0 {
+            return 0.0;
+        }
         for _ in 0..30 {
-            if hazard == 0.0 {
-                break;
-            }
             let (mut slope, mut bend) = (0.0, 0.0);
             for (failed, rest) in self.without(at, class) {
                 let odds = 1.0 / (rest + hazard).exp_m1();
@@ -172,7 +172,7 @@ impl Model {
                 bend += failed * odds * (1.0 + odds);
             }
             let next = (hazard + slope * (slope / passed - 1.0) / bend).clamp(0.0, CEILING);
-            let has_settled = (next - hazard).abs() < 1e-3 * hazard;
+            let has_settled = (next - hazard).abs() <= 1e-3 * hazard;
             hazard = next;
             if has_settled {
                 break;

@@ -146,16 +146,17 @@ impl Mesh {
                 None,
             );
         }
-        if let Some(worst) =
-            fault.cells.iter().map(|&cell| &self.cells[cell]).max_by_key(|cell| cell.lost)
-        {
-            self.advise(&mut finding, &hit, worst);
+        // The worst path is often one that crosses a second fault.
+        let mut lossy: Vec<_> = fault.cells.iter().map(|&cell| &self.cells[cell]).collect();
+        lossy.sort_by_key(|cell| cell.lost);
+        if let Some(typical) = lossy.get(lossy.len() / 2) {
+            self.advise(&mut finding, &hit, typical);
         }
         finding
     }
 
-    fn advise(&self, finding: &mut Finding, hit: &[Class], worst: &Cell) {
-        let (from, to) = (&self.peers[worst.from].name, self.peers[worst.to].address);
+    fn advise(&self, finding: &mut Finding, hit: &[Class], path: &Cell) {
+        let (from, to) = (&self.peers[path.from].name, self.peers[path.to].address);
         let address = shell_word(&to.to_string());
         let (hint, probe) = match hit.first() {
             Some(Class::Burst) => (
