@@ -46,6 +46,7 @@ jq           jq              jq
 tcptrace     tcptrace        tcptrace
 tshark       tshark          wireshark-cli
 iperf3       iperf3          iperf3
+sockperf     sockperf        sockperf
 '
 
 fail() {
