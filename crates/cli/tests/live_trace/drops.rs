@@ -187,5 +187,6 @@ fn a_mistyped_filter_is_refused_and_spares_the_old_file() {
     let with = |filter: [&str; 2]| dropsleuth(start.iter().chain(&filter));
     with(["--reason", "no_sockets"]).expect_refusal("closest are NO_SOCKET");
     with(["--device", "eth9"]).expect_refusal("no device \"eth9\"");
+    with(["--", "/no/such/command"]).expect_refusal("cannot run");
     assert_eq!(fs::read(&old).unwrap(), b"old");
 }

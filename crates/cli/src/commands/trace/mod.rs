@@ -30,7 +30,13 @@ const SUGGESTIONS: usize = 3;
 
 pub fn run(args: Args) -> Result<Status> {
     args.output.check()?;
-    args.write.as_deref().map(files::check_writable).transpose()?;
+    if let Some(path) = &args.write {
+        ensure!(
+            path.as_os_str() != "-",
+            "--write needs a file or a named pipe, not standard output"
+        );
+        files::check_writable(path)?;
+    }
     interrupt::catch();
     let mut unchecked = Vec::new();
     let branch = args.branch_options().map(|it| BranchCounter::attach(&it, &mut unchecked));
@@ -40,7 +46,7 @@ pub fn run(args: Args) -> Result<Status> {
     let mut watch = Watch::start(&WatchOptions { netns: args.netns(), trace: true })?;
     stream.iter_mut().for_each(Stream::begin);
     branch.iter_mut().for_each(BranchCounter::begin);
-    let mut sink = stream.as_ref().map(|stream| Sink::new(&args, stream)).transpose()?;
+    let mut sink = stream.as_ref().map(|stream| Sink::new(&args, stream));
     for gap in &unchecked {
         warn(&format!("cannot show {}: needs {}", gap.what, gap.needs));
     }

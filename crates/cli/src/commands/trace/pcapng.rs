@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use dropsleuth_linux::stream::Dropped;
@@ -77,6 +78,13 @@ impl DropFile {
         written.with_context(|| format!("cannot write {}", self.path.display()))?;
         self.packets += added;
         Ok(())
+    }
+
+    /// Tells readers of the file how many drops it lacks.
+    pub fn end(&mut self, left_out: u64) -> Result<()> {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        self.writer.stopped(0, now.as_nanos() as i64, left_out)?;
+        self.save([])
     }
 
     fn interface(&mut self, name: String) -> io::Result<u32> {

@@ -138,7 +138,7 @@ fn branches(Branches { function, jumps, .. }: &Branches) -> Block {
         let after = jump.calls_before.last().map(|call| format!("after {call}"));
         let landmark = jump.source.last().cloned().or(after);
         let drops = jump.drops.map(number).unwrap_or_default();
-        let landmark = landmark.unwrap_or_else(|| "before any call".to_owned());
+        let landmark = landmark.unwrap_or_default();
         vec![drops, number(jump.taken), number(jump.not_taken), jump.at.clone(), landmark]
     };
     Block {
@@ -159,7 +159,7 @@ fn branches(Branches { function, jumps, .. }: &Branches) -> Block {
 fn jump_in_detail(jump: &Jump) -> (String, Vec<String>) {
     let side = if jump.drops_when == Some(Side::Taken) { "taken" } else { "not taken" };
     let calls = match jump.calls_before.as_slice() {
-        [] => "It can be reached without any call.".to_owned(),
+        [] => "No call lies on every way to it.".to_owned(),
         calls => format!("It comes after {}.", list(calls, usize::MAX)),
     };
     let source = jump.source.iter().enumerate();

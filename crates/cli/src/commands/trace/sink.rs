@@ -1,6 +1,7 @@
 //! Where events go: to the terminal, to lines of JSON or into the report, and to a file.
 
 use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
 
 use anyhow::{Error, Result};
 use dropsleuth_core::report::Report;
@@ -16,7 +17,7 @@ use crate::output::{self, OutputArgs, Section, Status};
 use crate::render::terminal::Terminal;
 
 /// The report is held in memory; `--json-lines` has no such limit.
-const EVENTS_IN_REPORT: usize = 20_000;
+const EVENTS_IN_REPORT: usize = 10_000;
 
 enum Form {
     Text,
@@ -30,6 +31,8 @@ pub struct Sink {
     /// A followed packet shows its own drop.
     follows_paths: bool,
     decoder: Decoder,
+    /// With its snap length. It is made late, so that a trace that cannot start spares an old one.
+    wanted_file: Option<(PathBuf, u32)>,
     file: Option<DropFile>,
     /// As text, which takes a tenth of the memory.
     kept: Vec<String>,
@@ -40,10 +43,9 @@ pub struct Sink {
 }
 
 impl Sink {
-    pub fn new(args: &Args, stream: &Stream) -> Result<Self> {
+    pub fn new(args: &Args, stream: &Stream) -> Self {
         let tunnels = stream.tunnel_ports();
-        let file = args.write.as_ref().map(|path| DropFile::create(path, args.snap_length()));
-        Ok(Self {
+        Self {
             form: match (args.quiet, args.json_lines, args.output.json) {
                 (true, ..) => Form::Quiet,
                 (_, true, _) => Form::JsonLines,
@@ -52,13 +54,14 @@ impl Sink {
             },
             follows_paths: args.path,
             decoder: Decoder { vxlan_ports: tunnels.vxlan, geneve_ports: tunnels.geneve },
-            file: file.transpose()?,
+            wanted_file: args.write.clone().map(|path| (path, args.snap_length())),
+            file: None,
             kept: Vec::new(),
             not_kept: 0,
             has_printed: false,
             reader_left: false,
             failure: None,
-        })
+        }
     }
 
     /// False once there is no point in going on.
@@ -67,6 +70,11 @@ impl Sink {
     }
 
     pub fn take(&mut self, events: Vec<Event>) {
+        match self.wanted_file.take().map(|(path, snap)| DropFile::create(&path, snap)) {
+            Some(Ok(file)) => self.file = Some(file),
+            Some(Err(error)) => self.failure = Some(error),
+            None => {}
+        }
         if events.is_empty() {
             return;
         }
@@ -106,6 +114,9 @@ impl Sink {
     pub fn close(mut self, summary: Summary) -> (Streamed, Option<Error>) {
         if self.has_printed && matches!(self.form, Form::Text) {
             self.print("\n");
+        }
+        if let Some(file) = self.file.as_mut().filter(|_| self.failure.is_none()) {
+            self.failure = file.end(summary.totals.iter().map(|total| total.left_out).sum()).err();
         }
         let events = matches!(self.form, Form::Report).then_some((self.kept, self.not_kept));
         let written = self.file.map(|file| (file.path, file.packets));
