@@ -12,6 +12,7 @@ test_program() {
 
 tracer_tests=$(test_program trace)
 collector_tests=$(test_program collect)
+stream_tests=$(test_program live_trace)
 
 for series in "$@"; do
     echo "== Linux $series"
@@ -19,4 +20,7 @@ for series in "$@"; do
     "$(dirname "$0")/guest.sh" "$series" -- "$collector_tests" --ignored --test-threads 1
     "$(dirname "$0")/guest.sh" "$series" -- "$binary" lab run --all
     [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$binary" lab run tap-phantom-full --check
+    # These need kprobes, the racy module, or the fentry that stands in for a newer tracepoint.
+    [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$stream_tests" --include-ignored \
+        --test-threads 1 early_check really_full takes_the_probes almost_full
 done

@@ -17,6 +17,7 @@ fn singled_out(report: &Value, lost: u64) -> &Value {
     assert!(jumps.len() > 2 && lost > 0, "{report:#}");
     assert_eq!(jumps[0]["drops"], lost, "{report:#}");
     assert!(jumps[1..].iter().all(|jump| jump["drops"].as_u64().unwrap_or(0) == 0), "{report:#}");
+    assert!(!report["notes"].to_string().contains("jumps account for"), "{report:#}");
     &jumps[0]
 }
 

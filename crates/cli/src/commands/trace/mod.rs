@@ -19,7 +19,7 @@ use dropsleuth_linux::watch::{Watch, WatchOptions};
 pub use self::args::Args;
 use self::section::TraceSection;
 use self::sink::Sink;
-use crate::output::{Section, Status, warn};
+use crate::output::{Status, warn};
 use crate::render::terminal::DIM;
 use crate::window::Window;
 use crate::{files, interrupt};
@@ -44,8 +44,8 @@ pub fn run(args: Args) -> Result<Status> {
     let mut stream = Stream::load(&args.stream_options(), &mut unchecked)?;
     stream.iter().try_for_each(|stream| check_filter(stream, !args.window.command.is_empty()))?;
     let mut watch = Watch::start(&WatchOptions { netns: args.netns(), trace: true })?;
-    stream.iter_mut().for_each(Stream::begin);
     branch.iter_mut().for_each(BranchCounter::begin);
+    stream.iter_mut().for_each(Stream::begin);
     let mut sink = stream.as_ref().map(|stream| Sink::new(&args, stream));
     for gap in &unchecked {
         warn(&format!("cannot show {}: needs {}", gap.what, gap.needs));
@@ -84,10 +84,10 @@ pub fn run(args: Args) -> Result<Status> {
 
     let was_streamed = streamed.is_some();
     let section = TraceSection { streamed, branches };
-    let sections: [&dyn Section; 1] = [&section];
+    report.notes.extend(section.drops_past_the_probes());
     let status = match args.json_lines {
         true => sink::closing_line(report, &args.output, &section)?,
-        false => args.output.emit(report, &sections)?,
+        false => args.output.emit(report, &[&section])?,
     };
     if let Some(path) = &args.write {
         ensure!(was_streamed, "{} was not written, since drops cannot be traced", path.display());

@@ -170,6 +170,25 @@ fn jump_in_detail(jump: &Jump) -> (String, Vec<String>) {
 }
 
 impl TraceSection {
+    /// A warning if the function dropped more than its jumps account for.
+    pub fn drops_past_the_probes(&self) -> Option<String> {
+        let Branches { function, jumps, .. } = self.branches.as_ref()?;
+        let decided =
+            jumps.iter().filter_map(|jump| jump.drops).reduce(|sum, drops| sum + drops)?;
+        let totals = self.streamed.as_ref()?.summary.totals.iter();
+        let here =
+            totals.filter(|total| total.why.function.as_deref() == function.split('.').next());
+        let traced: u64 = here.map(|total| total.drops).sum();
+        (traced > decided).then(|| {
+            format!(
+                "{function} made {}, but its jumps account for {}. One jump may drop several \
+                 packets, or its module was loaded anew, or the rest came by a jump table.",
+                count(traced, "drop"),
+                number(decided)
+            )
+        })
+    }
+
     fn blocks(&self) -> Vec<Block> {
         let summary = self.streamed.as_ref().map(|streamed| &streamed.summary);
         let blocks = [
