@@ -82,6 +82,8 @@ fn a_starved_reader_is_reported_with_the_competitor_on_its_cpu() {
         let finding = &crate::diagnose(&recording).findings[0];
         assert!(finding.summary.contains("starved of CPU by backup (pid 70)"), "{finding:#?}");
     }
+    // It queued for the CPU after each long sleep, but the sleeps lost the packets.
+    assert_eq!(verdict(&[(400, 4000, 'S', 3, 17); 3]), Unknown);
     // It waited, but at another time than the loss.
     let earlier = [(900, 0, 'R', 30, 70), (5000, 400, 'S', 5, 1)];
     assert_eq!(verdict(&earlier), Burst { packets: 1400 });

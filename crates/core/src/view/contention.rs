@@ -7,7 +7,7 @@ use crate::model::{Machine, Process, Task, Thread};
 const LEAST_WAIT_US: u64 = 50_000;
 const LEAST_WAIT_SHARE: f64 = 0.05;
 /// Of the time that the reader waited.
-const LEAST_COMPETITOR_SHARE: f64 = 0.1;
+const LEAST_COMPETITOR_SHARE: f64 = 0.03;
 const MOST_COMPETITORS: usize = 3;
 
 #[derive(Debug, Clone, PartialEq)]

@@ -124,8 +124,11 @@ impl Episode<'_> {
         if self.stalled() && !task.threads.iter().any(has_no_chance) {
             return ReaderVerdict::Stopped { by_signal: false };
         }
-        let held_back = contention::throttled(task, interval)
-            .or_else(|| contention::starved(&machine, task, interval, self.dropping().count() > 1));
+        let held_back = contention::throttled(task, interval).or_else(|| {
+            let starved =
+                contention::starved(&machine, task, interval, self.dropping().count() > 1);
+            starved.filter(|_| self.stalled() || !self.slept_through(task, interval))
+        });
         let busiest = task.threads.iter().max_by_key(|thread| thread.cpu_us);
         held_back.unwrap_or_else(|| {
             match busiest.and_then(|thread| Some((thread, used(thread)?))) {
@@ -163,6 +166,20 @@ impl Episode<'_> {
         let idle_us = total(idle.filter_map(|(machine, _)| machine.interval_us));
         self.passed() <= self.unread + self.blur()
             || idle_us >= STALL_US && self.holds_most_drops(|_, tap| tap.passed <= self.blur())
+    }
+
+    /// Lasting loss of some part of the traffic means a full ring for about that part of the time.
+    /// A reader that wanted a CPU for far less was asleep with work to do, however long it queued.
+    fn slept_through(&self, task: &Task, interval: u64) -> bool {
+        let dropped = total(self.dropping().map(|(_, tap)| tap.dropped));
+        let passed = total(self.dropping().map(|(_, tap)| tap.passed));
+        let wanted = |thread: &Thread| match (thread.state, thread.cpu_us) {
+            (Some('R'), Some(0)) => interval,
+            _ => total(thread.cpu_us.into_iter().chain(thread.wait_us)),
+        };
+        let most = task.threads.iter().map(wanted).max().unwrap_or(0);
+        self.dropping().count() > 2
+            && share(most, interval) < share(dropped, dropped.saturating_add(passed)) / 2.0
     }
 
     /// The sum of the readings with drops; of the sharp ones alone, if those hold most of them.

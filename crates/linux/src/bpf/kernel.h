@@ -75,6 +75,8 @@ struct net_device {
 	unsigned long priv_flags;
 	possible_net_t nd_net;
 	struct netdev_queue *_tx;
+	const void *rtnl_link_ops;
+	void *rx_handler_data;
 };
 
 struct inode {
@@ -133,6 +135,9 @@ struct sk_buff {
 	unsigned char *head;
 	unsigned char *data;
 	unsigned int truesize;
+	u32 hash;
+	u16 queue_mapping;
+	u16 alloc_cpu; // from 5.19
 };
 
 struct skb_shared_info {

@@ -17,7 +17,7 @@ struct driver_layout {
 // trace/rings.rs mirrors these.
 struct ring_layout {
 	u32 full_reason; // zero where the kernel has none
-	u32 private_data;
+	u32 kind, private_data;
 	u32 producer, consumer, size, slots;
 	struct driver_layout tun, macvtap;
 };
@@ -33,25 +33,6 @@ struct ring {
 	u64 address, slots;
 	u32 producer;
 };
-
-#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-
-struct rtnl_link_ops___ring {
-	const char *kind;
-};
-
-struct net_device___ring {
-	struct rtnl_link_ops___ring *rtnl_link_ops;
-	void *rx_handler_data;
-};
-
-struct sk_buff___ring {
-	u32 hash;
-	u16 queue_mapping;
-	u16 alloc_cpu; // from 5.19
-};
-
-#pragma clang attribute pop
 
 // Eight bytes from anywhere; zero if they cannot be read.
 static __always_inline u64 peek(u64 address, const bool direct)
@@ -80,17 +61,16 @@ static __always_inline u64 address_of(struct ring *ring, const void *pointer)
 }
 
 // Leaves the address of the packet's ring in `ring`, chosen as the driver chooses it.
-static __always_inline bool find_ring(struct ring *ring, struct sk_buff___ring *skb,
-				      struct net_device___ring *dev,
+static __always_inline bool find_ring(struct ring *ring, struct sk_buff *skb, struct net_device *dev,
 				      const struct ring_layout *layout, const bool direct)
 {
-	struct rtnl_link_ops___ring *ops = READ(dev, rtnl_link_ops);
+	u64 ops = address_of(ring, READ(dev, rtnl_link_ops));
 	if (!ops)
 		return false;
 	union {
 		u64 word;
 		char text[8];
-	} kind = { .word = peek(address_of(ring, READ(ops, kind)), direct) };
+	} kind = { .word = peek(peek(ops + layout->kind, direct), direct) };
 	const struct driver_layout *driver;
 	u32 index = READ(skb, queue_mapping);
 	u64 private;
@@ -129,7 +109,7 @@ static __always_inline u64 slot(const struct ring *ring, u32 age, const bool dir
 static __always_inline u8 sample_ring(struct ring *ring, struct sk_buff *skb, struct net_device *dev,
 				      const struct ring_layout *layout, const bool direct)
 {
-	if (!find_ring(ring, (void *)skb, (void *)dev, layout, direct))
+	if (!find_ring(ring, skb, dev, layout, direct))
 		return RING_UNSEEN;
 	barrier();
 	ring->state.size = peek_u32(ring->address + layout->size, direct);
@@ -151,7 +131,7 @@ static __always_inline void describe_ring(struct ring *ring, u8 verdict,
 	u32 used = (ring->producer + ring->state.size - consumer) % ring->state.size;
 	ring->state.used = verdict == RING_FULL && used < ring->state.size / 4 + 1 ? ring->state.size : used;
 	ring->state.other_cpu = 0;
-	struct sk_buff___ring *newest = (void *)slot(ring, 1, direct);
+	struct sk_buff *newest = (void *)slot(ring, 1, direct);
 	if (bpf_core_field_exists(newest->alloc_cpu) && newest)
 		ring->state.other_cpu = BPF_CORE_READ(newest, alloc_cpu) + 1;
 }

@@ -47,6 +47,7 @@ struct DriverLayout {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RingLayout {
     pub full_reason: u32,
+    kind: u32,
     private_data: u32,
     producer: u32,
     consumer: u32,
@@ -92,6 +93,7 @@ impl RingLayout {
             let (ring, net_device) =
                 (btf.struct_named("ptr_ring")?, btf.struct_named("net_device")?);
             let after = net_device.size.next_multiple_of(PRIVATE_DATA_ALIGNMENT);
+            self.kind = btf.struct_named("rtnl_link_ops")?.offset_of("kind")?;
             self.private_data = net_device.offset_of("priv").unwrap_or(after);
             self.producer = ring.offset_of("producer")?;
             self.consumer = ring.offset_of("consumer_head")?;
