@@ -1,6 +1,7 @@
 //! From a [`model::Recording`] to a [`report::Report`], with no system call and no clock.
 #![forbid(unsafe_code)]
 
+pub mod census;
 pub mod changes;
 pub mod diff;
 pub mod format;

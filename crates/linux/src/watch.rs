@@ -99,6 +99,7 @@ impl Sampler {
             snapshot.trace_misses = tracer.misses();
         }
         self.add_owners(&mut snapshot);
+        self.collector.add_censuses(&mut snapshot);
         self.collector.add_machine(&mut snapshot, depth);
         self.lookups_left = LOOKUPS_PER_SNAPSHOT;
         snapshot

@@ -10,6 +10,7 @@ macro_rules! learn_fields {
     };
 }
 
+mod census;
 mod counters;
 mod device;
 mod host;
@@ -21,6 +22,7 @@ mod socket;
 mod thin;
 mod trace;
 
+pub use census::*;
 pub use counters::*;
 pub use device::*;
 pub use host::*;

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Counters, Device, Process, Settings, Socket};
+use super::{Census, Counters, Device, Process, Settings, Socket};
 
 /// The inode number of a network namespace. Text input numbers its namespaces from 0.
 pub type NetnsId = u64;
@@ -49,6 +49,8 @@ pub struct Conntrack {
     /// Summed over CPUs, under the names of `conntrack -S`: `found`, `invalid`, `insert`,
     /// `insert_failed`, `drop`, `early_drop`, `error`, `clash_resolve`, `chaintoolong`.
     pub stats: Counters,
+    /// What the table held. Taken only now and then, while it is under pressure.
+    pub census: Option<Box<Census>>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -31,12 +31,52 @@ pub fn claim_failed_inserts<'a>(
     Some(loss)
 }
 
-pub fn shorten_time_wait(view: &View, spot: Spot, finding: &mut Finding) {
-    let now = view.sysctl_number(spot, TIME_WAIT).unwrap_or(120);
+pub fn hold_s(view: &View, spot: Spot) -> u64 {
+    view.sysctl_number(spot, TIME_WAIT).unwrap_or(120)
+}
+
+/// `closed_matter` is whether closed connections hold much of what ran out, if that is known.
+pub fn shorten_time_wait(
+    view: &View,
+    spot: Spot,
+    closed_matter: Option<bool>,
+    finding: &mut Finding,
+) {
+    let now = hold_s(view, spot);
+    let advice = match closed_matter {
+        Some(true) => "Keep closed TCP connections",
+        None => "If closed TCP connections hold the entries, keep them",
+        Some(false) => return,
+    };
     if now > SHORT_TIME_WAIT_S {
         finding.remedy(
-            format!("If closed TCP connections hold the entries, keep them for {SHORT_TIME_WAIT_S} s instead of {now}."),
+            format!("{advice} for {SHORT_TIME_WAIT_S} s instead of {now}."),
             view.command(spot, format!("sysctl -w {TIME_WAIT}={SHORT_TIME_WAIT_S}")),
         );
     }
+}
+
+/// A census of `entries` connections from each of `clients` to one server, all in one state.
+#[cfg(test)]
+pub fn census_of(clients: u8, entries: u16, state: &str, nat: bool) -> crate::model::Census {
+    let mut count = crate::census::Count::default();
+    for (client, port) in
+        (0..clients).flat_map(|client| (0..entries).map(move |at| (client, 1024 + at)))
+    {
+        let seen_as = if nat { "192.0.2.1".to_owned() } else { format!("10.0.0.{client}") };
+        let line = format!(
+            "tcp 6 60 {state} src=10.0.0.{client} dst=10.0.1.1 sport={port} dport=80 \
+             src=10.0.1.1 dst={seen_as} sport=80 dport={port}"
+        );
+        count.add(&crate::parse::conntrack::entry(&line).unwrap());
+    }
+    let timeouts = crate::census::Timeouts { time_wait: Some(120), ..Default::default() };
+    count.finish("test", timeouts)
+}
+
+#[cfg(test)]
+pub fn with_census(scene: Scene, census: crate::model::Census) -> Scene {
+    scene.namespace(|namespace| {
+        namespace.conntrack.get_or_insert_default().census = Some(census.into())
+    })
 }

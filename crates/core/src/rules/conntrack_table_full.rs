@@ -2,7 +2,8 @@
 
 use super::conntrack;
 use super::prelude::*;
-use crate::model::LogLine;
+use crate::census::CROWDED_PERCENT;
+use crate::model::{Census, LogLine};
 
 pub const RULE: Rule = Rule {
     cause: Cause::ConntrackTableFull,
@@ -23,10 +24,13 @@ It shows in conntrack's `drop` counter and as \"nf_conntrack: table full\" in th
 The trace says NETFILTER_DROP, as it does for firewall rules.
 
 Enlarge the table (about 320 bytes an entry), hold closed connections for less time, or \
-exempt traffic that needs no tracking.";
+exempt traffic that needs no tracking. `dropsleuth conntrack show` tells what fills the table, \
+and `dropsleuth conntrack plan` what size it needs.";
 
 const LIMIT: &str = "net.netfilter.nf_conntrack_max";
 const ENTRY_BYTES: u64 = 320;
+/// A measured growth is not trusted further ahead than this.
+const HORIZON_S: f64 = 300.0;
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let logged = view.logged("conntrack: table full");
@@ -47,9 +51,17 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let loss = (is_full || !all_invalid)
             .then(|| conntrack::claim_drops(ledger, spot, u64::MAX))
             .flatten();
+        let measured = namespace.census.filter(|census| census.growth_per_s.is_some());
+        let full_in = measured.zip(usage).and_then(|(census, (entries, limit))| {
+            let seconds = census.seconds_until_full(entries, limit, conntrack::hold_s(view, spot));
+            seconds.filter(|&seconds| seconds < HORIZON_S)
+        });
         let finding = match &loss {
             Some(loss) => ledger.book(RULE.cause, loss),
-            None if is_above(90) => ledger.remark(RULE.cause, Confidence::Confirmed, spot),
+            None if is_above(CROWDED_PERCENT) => {
+                ledger.remark(RULE.cause, Confidence::Confirmed, spot)
+            }
+            None if full_in.is_some() => ledger.remark(RULE.cause, Confidence::Likely, spot),
             None => continue,
         };
         let fill = usage
@@ -76,6 +88,12 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 );
             }
         }
+        if let Some(seconds) = full_in.filter(|&seconds| seconds >= 1.0) {
+            finding.summary += &format!(" As it grows now, that is in {seconds:.0} s.");
+        }
+        if let Some(census) = namespace.census.filter(|census| census.counted > 0) {
+            describe_contents(census, usage.map(|(_, limit)| limit), finding);
+        }
         advise(view, spot, &logged, finding);
     }
     if !logged.is_empty() && log_stands_alone(view, ledger, RULE.cause, Conntrack("drop")) {
@@ -91,6 +109,25 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
 }
 
+fn describe_contents(census: &Census, limit: Option<u64>, finding: &mut Finding) {
+    // Right after the count itself, since brief reports show only the first few.
+    let later = finding.evidence.split_off(finding.evidence.len().min(1));
+    if census.is_mostly_closed() {
+        let closed = share(census.closed, census.counted);
+        finding.summary += &format!(" Closed connections hold {closed} of its entries.");
+        finding.cite(census.closed_share(), &census.origin);
+    } else {
+        let states = census.states.iter().take(3);
+        let shares =
+            states.map(|state| format!("{} {}", share(state.entries, census.counted), state.name));
+        finding.cite(format!("the entries are {}", list(shares, 3)), &census.origin);
+    }
+    if let Some(arithmetic) = census.arithmetic(limit) {
+        finding.cite(arithmetic, &census.origin);
+    }
+    finding.evidence.extend(later);
+}
+
 fn advise(view: &View, spot: Spot, logged: &[&LogLine], finding: &mut Finding) {
     let now = view.sysctl_number(spot, LIMIT);
     let larger = now.map_or(1 << 20, |now| now.saturating_mul(2).max(1 << 18));
@@ -100,11 +137,18 @@ fn advise(view: &View, spot: Spot, logged: &[&LogLine], finding: &mut Finding) {
     );
     cite_log(finding, logged);
     raise(finding, LIMIT, now, larger, &cost);
-    conntrack::shorten_time_wait(view, spot, finding);
+    let census = view.namespace(spot).census;
+    let closed_matter = census.map(|census| census.closed > census.counted / 10);
+    conntrack::shorten_time_wait(view, spot, closed_matter, finding);
 }
 
 #[cfg(test)]
 fn cases() -> Cases {
+    let growing = |clients, state, per_second, limit| {
+        let census = conntrack::census_of(clients, 100, state, false);
+        let scene = Scene::counters().entries(census.counted, limit);
+        conntrack::with_census(scene, Census { growth_per_s: Some(per_second), ..census })
+    };
     Cases {
         fire: vec![
             (Scene::counters().conntrack("drop", 50).entries(1000, 1000), Some(50)),
@@ -117,9 +161,15 @@ fn cases() -> Cases {
                 Some(50),
             ),
             (Scene::counters().conntrack("drop", 0).entries(950, 1000), None),
+            (growing(4, "TIME_WAIT", 2000.0, 100_000), None),
+            (growing(4, "ESTABLISHED", 500.0, 100_000), None),
             (Scene::pasted().log("nf_conntrack: table full, dropping packet"), None),
         ],
         near_miss: vec![
+            // Closed entries leave again, and three clients run out of ports first.
+            growing(4, "TIME_WAIT", 500.0, 100_000),
+            growing(3, "TIME_WAIT", 2000.0, 100_000),
+            growing(4, "ESTABLISHED", 10.0, 100_000),
             Scene::counters().conntrack("drop", 50).conntrack("invalid", 50).entries(10, 1000),
             Scene::traced().conntrack("drop", 0).entries(10, 1000).drops(
                 "NETFILTER_DROP",

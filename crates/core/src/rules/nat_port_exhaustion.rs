@@ -2,6 +2,9 @@
 
 use super::conntrack;
 use super::prelude::*;
+use crate::census::is_crowded;
+use crate::model::{NatPool, RangeFrom};
+use crate::view::Change;
 
 pub const RULE: Rule = Rule {
     cause: Cause::NatPortExhaustion,
@@ -26,36 +29,74 @@ connections.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for spot in view.namespace_spots() {
-        let stats = &view.namespace(spot).conntrack;
-        let Some(found) = stats.moved("found").filter(|_| stats.moved("searched").is_none()) else {
-            continue;
+        let census = view.namespace(spot).census;
+        let pool = census.and_then(|census| census.fullest_nat_pool());
+        let crowded = pool.filter(|pool| is_crowded(pool.ports, pool.range));
+        let finding = match (claim(view, ledger, spot), crowded) {
+            (Some((loss, found)), _) => {
+                let finding = ledger.book(RULE.cause, &loss);
+                finding.confidence = Confidence::Likely;
+                finding.evidence.push(found.evidence("conntrack found (ports that were taken)"));
+                finding.path = view.lost_after(loss.spot, "source NAT");
+                finding.summary = format!(
+                    "NAT found no free source port for {} that began new connections.",
+                    count(loss.packets, "packet")
+                );
+                finding
+            }
+            (None, Some(pool)) => warn(ledger, spot, pool),
+            (None, None) => continue,
         };
-        // A race sees free ports. Totals need a wider margin: on a busy NAT `found` grows all the time.
-        let taken_per_failure = found.value() / stats.or_zero("insert_failed").max(1);
-        if taken_per_failure < if found.is_total() { 64 } else { 1 } {
-            continue;
+        if let Some((census, pool)) = census.zip(crowded) {
+            finding.cite(pool.describe(), &census.origin);
         }
-        let Some(loss) = conntrack::claim_failed_inserts(view, ledger, spot) else { continue };
-        let finding = ledger.book(RULE.cause, &loss);
-        finding.confidence = Confidence::Likely;
-        finding.evidence.push(found.evidence("conntrack found (ports that were taken)"));
-        finding.path = view.lost_after(loss.spot, "source NAT");
-        finding.summary = format!(
-            "NAT found no free source port for {} that began new connections.",
-            count(loss.packets, "packet")
-        );
         finding.remedy(
             "Give the NAT rule more source addresses or a wider port range.",
             view.command(spot, "nft list ruleset | grep -E 'snat|masquerade'"),
         );
-        conntrack::shorten_time_wait(view, spot, finding);
+        let closed_matter = crowded.map(|pool| pool.closed > pool.ports / 10);
+        conntrack::shorten_time_wait(view, spot, closed_matter, finding);
     }
+}
+
+/// The loss, and the counter of taken ports that tells it from a race.
+fn claim<'a>(
+    view: &'a View<'a>,
+    ledger: &mut Ledger<'a>,
+    spot: Spot,
+) -> Option<(Loss<'a>, Change<'a>)> {
+    let stats = &view.namespace(spot).conntrack;
+    let found = stats.moved("found").filter(|_| stats.moved("searched").is_none())?;
+    // A race sees free ports. Totals need a wider margin: on a busy NAT `found` grows all the time.
+    let taken_per_failure = found.value() / stats.or_zero("insert_failed").max(1);
+    if taken_per_failure < if found.is_total() { 64 } else { 1 } {
+        return None;
+    }
+    Some((conntrack::claim_failed_inserts(view, ledger, spot)?, found))
+}
+
+fn warn<'l>(ledger: &'l mut Ledger, spot: Spot, pool: &NatPool) -> &'l mut Finding {
+    let is_guess = pool.range_from == RangeFrom::Observed;
+    let confidence = if is_guess { Confidence::Likely } else { Confidence::Confirmed };
+    let finding = ledger.remark(RULE.cause, confidence, spot);
+    finding.severity = Severity::Risk;
+    finding.summary = format!(
+        "NAT has used {} of {}'s ports towards {}; when it finds none free, new connections are dropped.",
+        share(pool.ports, pool.range),
+        pool.address,
+        pool.destination
+    );
+    finding
 }
 
 #[cfg(test)]
 fn cases() -> Cases {
+    let using = |ports| {
+        conntrack::with_census(Scene::counters(), conntrack::census_of(1, ports, "TIME_WAIT", true))
+    };
     Cases {
         fire: vec![
+            (using(52_000), None),
             (
                 Scene::counters()
                     .conntrack("insert_failed", 40)
@@ -73,6 +114,7 @@ fn cases() -> Cases {
             ),
         ],
         near_miss: vec![
+            using(1000),
             Scene::counters()
                 .conntrack("insert_failed", 40)
                 .conntrack("drop", 40)

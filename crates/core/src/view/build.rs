@@ -148,6 +148,7 @@ impl<'a> Builder<'a> {
         if let Some(conntrack) = &namespace.conntrack {
             view.conntrack.read(&conntrack.stats, first);
             view.peak_conntrack_entries = view.peak_conntrack_entries.max(conntrack.entries);
+            view.census = conntrack.census.as_deref().or(view.census);
         }
         view.unresolved
             .extend(namespace.unresolved.iter().map(|entry| (entry.address, entry.ifindex)));

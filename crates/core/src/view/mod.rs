@@ -15,8 +15,8 @@ pub use contention::Competitor;
 pub use reader::ReaderVerdict;
 
 use crate::model::{
-    Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, RingDrops, Settings, Socket,
-    Source,
+    Census, Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, RingDrops, Settings,
+    Socket, Source,
 };
 
 #[derive(Debug)]
@@ -44,6 +44,8 @@ pub struct NamespaceView<'a> {
     pub conntrack: Changes<'a>,
     pub ovs: Changes<'a>,
     pub peak_conntrack_entries: Option<u64>,
+    /// The latest that was taken.
+    pub census: Option<&'a Census>,
     pub unresolved: Vec<(IpAddr, u32)>,
     pub sysctls: Settings,
 }

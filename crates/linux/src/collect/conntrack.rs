@@ -68,7 +68,7 @@ pub fn from_proc(net: &Path) -> Option<Conntrack> {
     let text = files::read(net.join("stat/nf_conntrack")).ok()?;
     let table = StatTable::from_text(&text)?;
     let stats = table.conntrack_stats("/proc/net/stat/nf_conntrack");
-    Some(Conntrack { entries: table.get("entries"), stats })
+    Some(Conntrack { entries: table.get("entries"), stats, census: None })
 }
 
 fn from_netlink() -> io::Result<Conntrack> {
@@ -86,5 +86,5 @@ fn from_netlink() -> io::Result<Conntrack> {
     let entries = netlink.get(&Request::new(GET_STATS, &HEADER), |reply| {
         reply.attributes_after(HEADER.len()).get(GLOBAL_ENTRIES)?.be32_at(0)
     })?;
-    Ok(Conntrack { entries: entries.map(u64::from), stats })
+    Ok(Conntrack { entries: entries.map(u64::from), stats, census: None })
 }

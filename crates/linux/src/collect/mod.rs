@@ -3,7 +3,9 @@
 //! Nothing of a namespace stays open between snapshots, so watching keeps none alive and needs the
 //! same few descriptors however many there are.
 
+mod census;
 mod conntrack;
+mod conntrack_dump;
 mod containers;
 mod discovery;
 mod driver;
@@ -68,6 +70,7 @@ pub struct Collector {
     survey: Survey,
     owners: Owners,
     log: KernelLog,
+    censuses: census::Schedule,
     machine: machine::MachineReader,
 }
 
@@ -93,6 +96,7 @@ impl Collector {
             survey,
             owners: Owners::default(),
             log: KernelLog::open(),
+            censuses: census::Schedule::default(),
             machine: Default::default(),
         })
     }

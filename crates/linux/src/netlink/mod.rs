@@ -88,6 +88,15 @@ impl Netlink {
         self.exchange(request, NLM_F_DUMP, each)
     }
 
+    /// Dumps a table for as long as `each` returns true. Only closing the socket ends a dump early.
+    pub fn dump_while(
+        mut self,
+        request: &Request,
+        each: impl FnMut(Bytes<'_>) -> bool,
+    ) -> io::Result<()> {
+        self.exchange_while(request, NLM_F_DUMP, each).map(drop)
+    }
+
     /// Asks for one thing, and gives what `parse` makes of the reply.
     pub fn get<T>(
         &mut self,
@@ -124,6 +133,18 @@ impl Netlink {
         flags: u16,
         mut each: impl FnMut(Bytes<'_>),
     ) -> io::Result<bool> {
+        self.exchange_while(request, flags, |payload| {
+            each(payload);
+            true
+        })
+    }
+
+    fn exchange_while(
+        &mut self,
+        request: &Request,
+        flags: u16,
+        mut each: impl FnMut(Bytes<'_>) -> bool,
+    ) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);
         let message = request.encode(flags, self.sequence);
         retry_on_intr(|| net::send(&self.socket, &message, SendFlags::empty()))?;
@@ -144,7 +165,7 @@ impl Netlink {
                             _ => Ok(consistent),
                         };
                     }
-                    NLMSG_MIN_TYPE.. => each(message.payload),
+                    NLMSG_MIN_TYPE.. if !each(message.payload) => return Ok(false),
                     _ => {}
                 }
             }
