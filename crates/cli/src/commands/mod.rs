@@ -3,6 +3,7 @@
 mod agent;
 mod analyze;
 mod capture;
+mod conntrack;
 mod diagnose;
 mod diff;
 mod explain;
@@ -26,6 +27,7 @@ pub enum Command {
     Capture(capture::Args),
     Probe(probe::Args),
     Diff(diff::Args),
+    Conntrack(conntrack::Args),
     Explain(explain::Args),
     Lab(lab::Args),
     Agent(agent::Args),
@@ -43,6 +45,7 @@ impl Command {
             Command::Capture(args) => capture::run(args),
             Command::Probe(args) => probe::run(args),
             Command::Diff(args) => diff::run(args),
+            Command::Conntrack(args) => conntrack::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Lab(args) => lab::run(args),
             Command::Agent(args) => agent::run(args),

@@ -1,0 +1,333 @@
+//! The result of `conntrack plan`, as text, JSON and a page.
+
+use dropsleuth_conntrack::load::Load;
+use dropsleuth_conntrack::nat::Allocator;
+use dropsleuth_conntrack::seconds;
+use dropsleuth_conntrack::sim::{Outcome, Policy, Remedies, Setup};
+use dropsleuth_core::report::{Advice, SCHEMA};
+use dropsleuth_core::text::{count, number, share};
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use super::chart;
+use super::grid::Grid;
+use super::values::readable;
+use crate::render::terminal::{BOLD, COMMAND, DIM, PLAIN, Terminal};
+
+const LEGEND: &str = "Reused early: closed entries given away before their hold was over, with the \
+    shortest hold. Work: the most slots, entries and ports that one new connection looked at. \
+    Sweep: the most entries in one pass of a collector. Connect: the wait when refused clients \
+    send their SYN again.";
+
+pub struct Trial {
+    pub setup: Setup,
+    pub outcome: Outcome,
+    pub remedies: Option<Remedies>,
+}
+
+pub struct Comparison {
+    pub load: Load,
+    pub file: Option<String>,
+    pub target_loss: Option<f64>,
+    /// At least one. They differ only in policy and allocator.
+    pub trials: Vec<Trial>,
+}
+
+impl Trial {
+    fn name(&self) -> String {
+        let policy = self.setup.policy.name();
+        self.setup
+            .nat
+            .as_ref()
+            .map_or(policy.into(), |nat| format!("{policy} + {}", nat.allocator.name()))
+    }
+
+    /// The JSON key, the wording and the count of each cause of refusals.
+    fn causes(&self) -> [(&'static str, &'static str, u64); 4] {
+        let refused = self.outcome.refused;
+        [
+            ("table_full", "table full", refused.table_full),
+            ("bucket_full", "bucket full", refused.bucket_full),
+            ("nat_ports_exhausted", "no NAT port", refused.nat_ports_exhausted),
+            ("nat_search_gave_up", "search gave up", refused.nat_search_gave_up),
+        ]
+    }
+}
+
+fn or_dash(value: Option<String>) -> String {
+    value.unwrap_or_else(|| "-".into())
+}
+
+impl Comparison {
+    pub fn premises(&self) -> String {
+        let (load, setup) = (&self.load, &self.trials[0].setup);
+        let clients = count(load.clients().into(), "client");
+        let who = match load {
+            Load::Steady(steady) => {
+                let tuples = number(u64::from(steady.clients) * u64::from(steady.ports));
+                format!("{clients} x {} = {tuples} tuples", count(steady.ports.into(), "port"))
+            }
+            Load::Recorded(_) => format!("{clients} with {}", count(load.tuples(), "tuple")),
+        };
+        let nat = setup.nat.as_ref().map(|nat| {
+            let ports = count(nat.ports.len() as u64, "port");
+            format!(" NAT addresses: {}, each with {ports}.", number(nat.addresses.into()))
+        });
+        format!(
+            "{} in {} from {who}. The table has {} entries and keeps closed ones for {}.{}",
+            count(load.connections(), "connection"),
+            readable(load.duration()),
+            number(setup.table_size),
+            readable(setup.hold),
+            nat.unwrap_or_default()
+        )
+    }
+
+    fn grid(&self, titles: &[&'static str], cells: impl Fn(&Trial) -> Vec<String>) -> Grid {
+        let rows = self.trials.iter().map(|trial| [vec![trial.name()], cells(trial)].concat());
+        Grid::new(&[&["policy"], titles].concat(), 1, rows)
+    }
+
+    fn losses(&self) -> Grid {
+        let titles = ["peak", "refused", "share", "first at", "live evicted", "because"];
+        self.grid(&titles, |trial @ Trial { outcome, .. }| {
+            let causes: Vec<_> = trial.causes().into_iter().filter(|cause| cause.2 > 0).collect();
+            let word = |&(_, cause, refused): &(_, &str, u64)| match causes.len() {
+                1 => cause.to_owned(),
+                _ => format!("{}% {cause}", refused * 100 / outcome.refused.total()),
+            };
+            vec![
+                number(outcome.peak_entries),
+                number(outcome.refused.total()),
+                share(outcome.refused.total(), self.load.connections()),
+                or_dash(outcome.first_refusal.map(readable)),
+                number(outcome.live_evicted),
+                or_dash(
+                    (!causes.is_empty())
+                        .then(|| Vec::from_iter(causes.iter().map(word)).join(", ")),
+                ),
+            ]
+        })
+    }
+
+    fn costs(&self) -> Grid {
+        let titles = ["reused early", "work", "sweep", "memory", "connect p90", "p99", "max"];
+        self.grid(&titles, |Trial { setup, outcome, .. }| {
+            let shortest = outcome.shortest_hold.map(|held| format!(" ({})", readable(held)));
+            let delay = |share| {
+                outcome
+                    .connect_delay(share, self.load.connections())
+                    .map_or("fails".into(), readable)
+            };
+            vec![
+                number(outcome.reused_early) + &shortest.unwrap_or_default(),
+                number(outcome.worst_work.into()),
+                or_dash((outcome.largest_sweep > 0).then(|| number(outcome.largest_sweep))),
+                format!("{:.1} MiB", setup.memory() as f64 / f64::from(1 << 20)),
+                delay(0.9),
+                delay(0.99),
+                delay(1.0),
+            ]
+        })
+    }
+
+    fn remedies(&self) -> Option<(String, Grid)> {
+        let percent = (self.target_loss? * 1e11).round() / 1e9;
+        let has_nat = self.trials[0].setup.nat.is_some();
+        let titles = ["smallest table", "longest hold", "fewest addresses"];
+        let shown = if has_nat { 3 } else { 2 };
+        let grid = self.grid(&titles[..shown], |trial| {
+            let cells = trial.remedies.iter().flat_map(|found| {
+                let hold = found.longest_hold_s.map(|hold| format!("{} s", number(hold)));
+                [
+                    found.smallest_table.map(number),
+                    hold,
+                    found.fewest_addresses.map(|n| number(n.into())),
+                ]
+            });
+            cells.take(shown).map(|cell| cell.unwrap_or_else(|| "none".into())).collect()
+        });
+        Some((
+            format!("To lose at most {percent}% of the connections, any one of these is enough"),
+            grid,
+        ))
+    }
+
+    /// Each is enough by itself.
+    fn linux_settings(&self) -> Vec<Advice> {
+        let is_linux = |trial: &&Trial| {
+            let allocator = trial.setup.nat.as_ref().map(|nat| nat.allocator);
+            trial.setup.policy == Policy::Linux
+                && matches!(allocator, None | Some(Allocator::Linux | Allocator::LinuxOld))
+        };
+        // What is enough for an old kernel is enough for a new one.
+        let worst = self.trials.iter().filter(is_linux).max_by_key(|trial| trial.outcome.lost());
+        let trial = worst.unwrap_or(&self.trials[0]);
+        let (Some(found), setup) = (trial.remedies, &trial.setup) else { return Vec::new() };
+        let setting = |text: String, command| Advice { text, command };
+        let sysctl = |name: &str, value: u64| format!(" net.netfilter.nf_conntrack_{name}={value}");
+        let table = found.smallest_table.map(|size| {
+            let values = sysctl("max", size) + &sysctl("buckets", setup.buckets.unwrap_or(size));
+            let text = format!(
+                "Size the table as {} needs. This is the least, so add a margin.",
+                trial.name()
+            );
+            setting(text, Some(format!("sysctl -w{values}")))
+        });
+        let hold =
+            found.longest_hold_s.filter(|&hold| (hold as f64) < seconds(setup.hold)).map(|hold| {
+                let command = format!("sysctl -w{}", sysctl("tcp_timeout_time_wait", hold));
+                setting(format!("Keep closed connections for {hold} s."), Some(command))
+            });
+        let addresses = found.fewest_addresses.zip(setup.nat.as_ref());
+        let addresses = addresses.filter(|(needed, nat)| *needed > nat.addresses).map(|(needed, _)| {
+            let text = format!(
+                "Give the NAT rule a range of {needed} addresses (`snat to FIRST-LAST`). Linux spreads \
+                 clients over them by hash, so with few clients try other values of --seed."
+            );
+            setting(text, None)
+        });
+        [table, hold, addresses].into_iter().flatten().collect()
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let mut notes = match &self.load {
+            Load::Recorded(load) => load.notes.clone(),
+            Load::Steady(_) => Vec::new(),
+        };
+        let overlapping = self.trials.iter().map(|trial| trial.outcome.overlapping).max();
+        notes.extend(overlapping.filter(|&overlapping| overlapping > 0).map(|overlapping| {
+            let connections = count(overlapping, "connection");
+            format!("{connections} came while the same tuple was still open, and shared its entry.")
+        }));
+        let is_clean = self.trials.iter().any(|trial| trial.outcome.lost() == 0);
+        let has_more_tuples = match self.load {
+            Load::Steady(steady) => {
+                self.load.connections() < u64::from(steady.clients) * u64::from(steady.ports)
+            }
+            Load::Recorded(_) => true,
+        };
+        if is_clean && has_more_tuples && self.load.duration() < self.trials[0].setup.hold {
+            notes.push(
+                "The load is shorter than the hold, so the table was still filling when it ended."
+                    .into(),
+            );
+        }
+        notes
+    }
+
+    /// The scale of the charts: the table's size, unless the load stays far below it.
+    fn top(&self) -> u64 {
+        let peak = self.trials.iter().map(|trial| trial.outcome.peak_entries).max().unwrap_or(0);
+        let size = self.trials[0].setup.table_size;
+        if peak < size / 4 { (peak + 1).next_power_of_two() } else { size }
+    }
+
+    pub fn text(&self) -> String {
+        let mut out = Terminal::new();
+        out.paragraph((PLAIN, ""), (PLAIN, &self.premises()));
+        self.losses().text(&mut out);
+        self.costs().text(&mut out);
+        out.paragraph((PLAIN, ""), (DIM, LEGEND));
+        out.gap();
+        let (top, duration) = (number(self.top()), readable(self.load.duration()));
+        out.line(&[(BOLD, &format!("Entries over {duration}; a full block is {top}"))]);
+        let width = self.trials.iter().map(|trial| trial.name().len()).max().unwrap_or(0) + 2;
+        for trial in &self.trials {
+            let blocks = chart::sparkline(&trial.outcome, self.top());
+            out.line(&[(PLAIN, &format!("{:width$}", trial.name())), (COMMAND, &blocks)]);
+        }
+        if let Some((title, grid)) = self.remedies() {
+            out.gap();
+            out.line(&[(BOLD, &title)]);
+            grid.text(&mut out);
+            out.gap();
+        }
+        for (index, advice) in self.linux_settings().iter().enumerate() {
+            out.paragraph(
+                (BOLD, if index == 0 { "On Linux  " } else { "      or  " }),
+                (PLAIN, &advice.text),
+            );
+            if let Some(command) = &advice.command {
+                out.line(&[(PLAIN, "          "), (COMMAND, command)]);
+            }
+        }
+        out.gap();
+        self.notes().iter().for_each(|note| out.paragraph((BOLD, "Note  "), (PLAIN, note)));
+        out.finish()
+    }
+
+    pub fn html(&self) -> Markup {
+        let settings = self.linux_settings();
+        html! {
+            section { h2 { "What is lost" } (self.losses().html()) }
+            section {
+                h2 { "Entries over time" }
+                @for trial in &self.trials { (chart::drawing(&trial.name(), &trial.outcome, self.top())) }
+            }
+            section { h2 { "What it costs" } (self.costs().html()) p.muted { (LEGEND) } }
+            @if let Some((title, grid)) = self.remedies() {
+                section {
+                    h2 { (title) }
+                    (grid.html())
+                    @for (index, advice) in settings.iter().enumerate() {
+                        p { strong { @if index == 0 { "On Linux: " } @else { "Or: " } } (advice.text) }
+                        @if let Some(command) = &advice.command { pre { (command) } }
+                    }
+                }
+            }
+            @for note in self.notes() { p.muted { (note) } }
+        }
+    }
+
+    pub fn json(&self) -> Value {
+        let load = &self.load;
+        let policies: Vec<_> = self.trials.iter().map(|trial| self.trial_json(trial)).collect();
+        let mut json = json!({
+            "schema": SCHEMA,
+            "findings": [],
+            "unchecked": [],
+            "notes": self.notes(),
+            "load": {
+                "file": self.file,
+                "connections": load.connections(),
+                "clients": load.clients(),
+                "tuples": load.tuples(),
+                "seconds": seconds(load.duration()),
+            },
+            "policies": policies,
+        });
+        if let Some(loss) = self.target_loss {
+            json["target"] = json!({ "loss": loss, "linux_settings": self.linux_settings() });
+        }
+        json
+    }
+
+    fn trial_json(&self, trial @ Trial { setup, outcome, remedies }: &Trial) -> Value {
+        let delay = |share| outcome.connect_delay(share, self.load.connections()).map(seconds);
+        let causes = trial.causes().into_iter().map(|(key, _, refused)| (key, refused));
+        let occupancy =
+            outcome.occupancy.iter().map(|&(time, entries)| json!([seconds(time), entries]));
+        json!({
+            "policy": setup.policy.name(),
+            "nat_policy": setup.nat.as_ref().map(|nat| nat.allocator.name()),
+            "peak_entries": outcome.peak_entries,
+            "refused": outcome.refused.total(),
+            "live_evicted": outcome.live_evicted,
+            "first_refusal_s": outcome.first_refusal.map(seconds),
+            "refused_by_cause": Value::from_iter(causes),
+            "reused_early": outcome.reused_early,
+            "shortest_hold_s": outcome.shortest_hold.map(seconds),
+            "worst_work": outcome.worst_work,
+            "largest_sweep": outcome.largest_sweep,
+            "memory_bytes": setup.memory(),
+            "connect_delay_s": { "p50": delay(0.5), "p90": delay(0.9), "p99": delay(0.99), "max": delay(1.0) },
+            "target": remedies.map(|found| json!({
+                "table_size": found.smallest_table,
+                "hold_s": found.longest_hold_s,
+                "nat_addresses": found.fewest_addresses,
+            })),
+            "occupancy": Value::from_iter(occupancy),
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! What `conntrack show` found in each table, as text, JSON and a page.
+
+use std::cmp::Reverse;
+
+use dropsleuth_core::model::{Census, Group, RangeFrom};
+use dropsleuth_core::text::{count, number, share};
+use dropsleuth_core::view::View;
+use maud::{Markup, html};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::grid::Grid;
+use crate::output::Section;
+use crate::render::terminal::{BOLD, DIM, PLAIN, Terminal};
+
+pub const LIMIT: &str = "net.netfilter.nf_conntrack_max";
+const HOLD: &str = "net.netfilter.nf_conntrack_tcp_timeout_time_wait";
+const ROWS_IN_BRIEF: usize = 5;
+/// Past this many, tables take one line each.
+const TABLES_IN_FULL: usize = 3;
+
+pub struct Tables {
+    /// Fullest first.
+    tables: Vec<Table>,
+    all: bool,
+}
+
+#[derive(Serialize)]
+struct Table {
+    netns: Option<String>,
+    entries: u64,
+    limit: Option<u64>,
+    seconds_until_full: Option<f64>,
+    arithmetic: Option<String>,
+    /// Since the namespace was made.
+    dropped_ever: Option<u64>,
+    #[serde(flatten)]
+    census: Census,
+}
+
+impl Tables {
+    pub fn new(view: &View, with_empty: bool, all: bool) -> Self {
+        let tables = view.namespace_spots().filter_map(|spot| {
+            let namespace = view.namespace(spot);
+            let entries = namespace.peak_conntrack_entries?;
+            let census = namespace.census.cloned().unwrap_or_default();
+            let limit = view.sysctl_number(spot, LIMIT).filter(|&limit| limit > 0);
+            let hold_s = view.sysctl_number(spot, HOLD).unwrap_or(120);
+            (entries > 0 || with_empty || !view.is_live()).then(|| Table {
+                netns: namespace.label.clone(),
+                entries,
+                limit,
+                seconds_until_full: limit
+                    .and_then(|limit| census.seconds_until_full(entries, limit, hold_s)),
+                arithmetic: census.arithmetic(limit),
+                dropped_ever: namespace.conntrack.get("drop").map(|drops| drops.latest),
+                census,
+            })
+        });
+        let mut tables: Vec<_> = tables.collect();
+        tables.sort_by_key(|table| Reverse(table.entries));
+        Self { tables, all }
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let dropped = self.tables.iter().filter_map(|table| table.dropped_ever).sum();
+        let mut pools = self.tables.iter().flat_map(|table| &table.census.nat);
+        let notes = [
+            self.tables.is_empty().then(|| "No connection is being tracked.".to_owned()),
+            (dropped > 0).then(|| {
+                let packets = count(dropped, "packet");
+                format!("Conntrack has dropped {packets} in the past; `dropsleuth diagnose` tells if it still does.")
+            }),
+            pools.any(|pool| pool.range_from == RangeFrom::Default).then(|| {
+                "NAT is taken to use ports 1024 to 65535; if its rule says otherwise, give --nat-ports.".to_owned()
+            }),
+        ];
+        notes.into_iter().flatten().collect()
+    }
+}
+
+impl Table {
+    fn headline(&self) -> String {
+        let name =
+            self.netns.as_ref().map_or(self.census.origin.clone(), |name| format!("netns {name}"));
+        let entries = number(self.entries);
+        match self.limit {
+            Some(limit) => format!(
+                "{name}: {entries} of {} entries ({})",
+                number(limit),
+                share(self.entries, limit)
+            ),
+            None => format!("{name}: {entries} entries"),
+        }
+    }
+
+    fn facts(&self) -> Vec<(&'static str, String)> {
+        let census = &self.census;
+        let rounded = |rate: f64| {
+            if rate < 10.0 { format!("{rate:.1}") } else { number(rate.round() as u64) }
+        };
+        let growth = census.growth_per_s.map(|growth| {
+            format!(
+                "{}{} entries a second",
+                if growth < 0.0 { "-" } else { "+" },
+                rounded(growth.abs())
+            )
+        });
+        let full = self
+            .seconds_until_full
+            .map(|seconds| format!("in about {} s at this pace", rounded(seconds)));
+        let peers = format!(
+            "{} to {}",
+            count(census.distinct_sources, "source"),
+            count(census.distinct_destinations, "destination")
+        );
+        let facts = [
+            ("Closed", (census.counted > 0).then(|| census.closed_share())),
+            ("Peers", (census.counted > 0).then_some(peers)),
+            ("Sum", self.arithmetic.clone()),
+            (
+                "New",
+                census.new_per_s.map(|rate| {
+                    format!("{} short connections a second, going by their timers", rounded(rate))
+                }),
+            ),
+            ("Growth", growth),
+            ("Full", full),
+        ];
+        facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
+    }
+
+    fn grids(&self, rows: usize) -> Vec<Grid> {
+        let census = &self.census;
+        let grid = |title, groups: &[Group]| {
+            let row = |group: &Group| {
+                let Group { name, entries, closed } = group;
+                vec![
+                    name.clone(),
+                    number(*entries),
+                    share(*entries, census.counted),
+                    number(*closed),
+                ]
+            };
+            Grid::new(&[title, "entries", "share", "closed"], 1, groups.iter().take(rows).map(row))
+        };
+        let has_zones = census.zones.iter().any(|zone| zone.name != "0");
+        let pools = census.nat.iter().take(rows).map(|pool| {
+            let zone =
+                if pool.zone == 0 { String::new() } else { format!(" in zone {}", pool.zone) };
+            let figures = [
+                number(pool.ports),
+                number(pool.range),
+                share(pool.ports, pool.range),
+                number(pool.closed),
+            ];
+            [pool.address.to_string(), format!("{}{zone}", pool.destination)]
+                .into_iter()
+                .chain(figures)
+                .collect()
+        });
+        let grids = [
+            grid("state", &census.states),
+            grid("zone", if has_zones { &census.zones } else { &[] }),
+            grid("source", &census.sources),
+            grid("destination", &census.destinations),
+            Grid::new(&["NAT address", "destination", "ports", "of", "share", "closed"], 2, pools),
+        ];
+        grids.into_iter().filter(|grid| !grid.rows.is_empty()).collect()
+    }
+}
+
+impl Section for Tables {
+    fn json(&self) -> Vec<(&'static str, Value)> {
+        vec![("tables", json!(self.tables))]
+    }
+
+    fn text(&self, out: &mut Terminal) {
+        let in_full = if self.all { usize::MAX } else { TABLES_IN_FULL };
+        for table in self.tables.iter().take(in_full) {
+            out.line(&[(BOLD, &table.headline())]);
+            for (label, text) in table.facts() {
+                out.paragraph((DIM, &format!("{label:8}")), (PLAIN, &text));
+            }
+            let grids = table.grids(if self.all { usize::MAX } else { ROWS_IN_BRIEF });
+            grids.iter().for_each(|grid| grid.text(out));
+            out.gap();
+        }
+        for table in self.tables.iter().skip(in_full) {
+            out.spread(&[(PLAIN, &table.headline())], (DIM, "more with --all"));
+        }
+    }
+
+    fn html(&self) -> Markup {
+        html! {
+            @for table in &self.tables {
+                h2 { (table.headline()) }
+                @if let Some(limit) = table.limit {
+                    meter value=(table.entries) max=(limit) high=(limit / 5 * 4) optimum="0" style="width:100%" {}
+                }
+                dl { @for (label, text) in table.facts() { dt { (label) } dd { (text) } } }
+                div style="display:flex;flex-wrap:wrap;align-items:start;gap:.5rem 2rem;margin:.8rem 0 1.5rem" {
+                    @for grid in table.grids(usize::MAX) { (grid.html()) }
+                }
+            }
+        }
+    }
+}
