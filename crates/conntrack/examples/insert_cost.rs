@@ -31,7 +31,11 @@ fn main() {
         ours.push(time(round, |number| {
             let admission = table.open(black_box(key(number)), number, &mut |_| ());
             worst_work = worst_work.max(admission.work);
-            table.set_state(admission.entry.expect("a closed entry makes room"), State::Closed, number);
+            table.set_state(
+                admission.entry.expect("a closed entry makes room"),
+                State::Closed,
+                number,
+            );
         }));
         plain.push(time(round, |number| {
             black_box(number.checked_sub(SIZE).and_then(|oldest| map.remove(&key(oldest))));

@@ -38,7 +38,13 @@ enum WhenFull {
 }
 
 /// Holds the table against a map that is searched from end to end at each step.
-fn follow(mut table: impl Table<u8>, capacity: usize, rule: WhenFull, tick: Nanos, steps: &[(Nanos, u8, Step)]) {
+fn follow(
+    mut table: impl Table<u8>,
+    capacity: usize,
+    rule: WhenFull,
+    tick: Nanos,
+    steps: &[(Nanos, u8, Step)],
+) {
     let (mut model, mut now) = (BTreeMap::<u8, Entry<u8>>::new(), 0);
     for &(wait, key, step) in steps {
         now += wait * tick;
@@ -48,11 +54,14 @@ fn follow(mut table: impl Table<u8>, capacity: usize, rule: WhenFull, tick: Nano
         let id = table.get(&key, now).map(|(id, _)| id);
         match (step, id) {
             (Step::Open, _) => {
-                let admitted = table.open(key, now, &mut |entry| evicted.push(*entry)).entry.is_ok();
+                let admitted =
+                    table.open(key, now, &mut |entry| evicted.push(*entry)).entry.is_ok();
                 let has_room = model.contains_key(&key) || model.len() < capacity;
                 let victim = model.values().copied().filter(|entry| match rule {
                     WhenFull::EvictOldest => !has_room,
-                    WhenFull::EvictOldestFinished => !has_room && entry.state != State::Open && now - entry.since >= MIN_HOLD,
+                    WhenFull::EvictOldestFinished => {
+                        !has_room && entry.state != State::Open && now - entry.since >= MIN_HOLD
+                    }
                     _ => false,
                 });
                 let victim = victim.min_by_key(|entry| entry.since);
@@ -62,7 +71,9 @@ fn follow(mut table: impl Table<u8>, capacity: usize, rule: WhenFull, tick: Nano
                 }
                 evicted.iter().for_each(|entry| _ = model.remove(&entry.key));
                 assert!(admitted || !model.contains_key(&key), "an entry was not reopened");
-                model.extend(admitted.then_some((key, Entry { key, state: State::Open, since: now })));
+                model.extend(
+                    admitted.then_some((key, Entry { key, state: State::Open, since: now })),
+                );
             }
             (Step::Set(state), Some(id)) => {
                 table.set_state(id, state, now);
@@ -87,7 +98,7 @@ fn follow(mut table: impl Table<u8>, capacity: usize, rule: WhenFull, tick: Nano
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 64, failure_persistence: None, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn lazy_refuse_and_lru_do_exactly_what_the_model_does(size in 1..20usize, seed: u64, steps in steps()) {

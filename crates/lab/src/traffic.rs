@@ -39,10 +39,11 @@ pub fn burst(
 /// veth and loopback hand packets to the sending CPU's backlog, which is first in, first out and
 /// shared by all namespaces. So when a loopback datagram arrives, all that this CPU sent before it
 /// has gone one hop further.
-struct Barrier(UdpSocket);
+pub struct Barrier(UdpSocket);
 
 impl Barrier {
-    fn on_this_cpu() -> Result<Self> {
+    /// Pins the calling thread to its CPU.
+    pub fn on_this_cpu() -> Result<Self> {
         let mut only = CpuSet::new();
         only.set(sched_getcpu());
         sched_setaffinity(None, &only)?;
@@ -52,7 +53,7 @@ impl Barrier {
         Ok(Self(socket))
     }
 
-    fn pass(&self) -> Result<()> {
+    pub fn pass(&self) -> Result<()> {
         for _ in 0..MOST_HOPS {
             self.0.send(&[0])?;
             rustix::io::retry_on_intr(|| rustix::io::read(&self.0, &mut [0]))

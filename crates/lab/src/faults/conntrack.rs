@@ -36,6 +36,28 @@ pub fn table_full(site: &mut Site) -> Flows {
     )])
 }
 
+pub fn full_of_closed(site: &mut Site) -> Flows {
+    const FLOWS: u64 = 135;
+    const ATTEMPTS: u64 = 10;
+    let Link { near, far } = site.link(Family::V4)?;
+    let mut table = Conntrack::start(&far.netns)?;
+    table.fill(Entries::Closed)?;
+    let (expected, receive) = (Expected::behind(Cause::ConntrackTableFull, &far), receiver(&far)?);
+    // The kernel's collector evicts some closed entries from full tables. If that let the new
+    // flows in, try again.
+    let send = Box::new(move || {
+        for attempt in 0..ATTEMPTS {
+            table.fill(Entries::Closed)?;
+            new_flows(&near, far.at(SERVICE), attempt * FLOWS, FLOWS)?;
+            if table.room()? == 0 {
+                return Ok((attempt + 1) * FLOWS);
+            }
+        }
+        bail!("the conntrack table does not stay full")
+    });
+    Ok(vec![Flow::new(expected, send, receive)])
+}
+
 pub fn eviction(site: &mut Site) -> Flows {
     const FLOWS: u64 = 200;
     const ATTEMPTS: u64 = 10;

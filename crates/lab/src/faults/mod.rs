@@ -102,6 +102,7 @@ pub static FAULTS: &[Fault] = &[
     fault("firewall-drop-policy", "an nftables chain whose policy is drop", firewall::nft_policy),
     fault("firewall-drop-iptables", "an iptables-legacy rule", firewall::legacy_rule),
     fault("conntrack-table-full", "new flows meet a table full of live ones", conntrack::table_full),
+    fault("conntrack-table-full-closed", "new flows meet a table full of closed connections", conntrack::full_of_closed),
     fault("conntrack-table-full-nftables", "a full table and an nftables rule together", |site| together(site, &[firewall::nft_rule, conntrack::table_full])),
     fault("conntrack-table-full-iptables", "a full table and an iptables-legacy rule together", |site| together(site, &[firewall::legacy_rule, conntrack::table_full])),
     fault("conntrack-insert-race", "two packets race to create one entry", conntrack::insert_race),
