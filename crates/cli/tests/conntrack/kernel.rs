@@ -14,6 +14,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use crate::conntrack_on;
 use crate::support::{self, BINARY, dropsleuth, only_finding};
 
+const LIMIT: &str = "/proc/sys/net/netfilter/nf_conntrack_max";
 const HOLD: &str = "net.netfilter.nf_conntrack_tcp_timeout_time_wait";
 
 /// A client and a server on either side of a firewall.
@@ -142,22 +143,31 @@ fn nat_exhaustion_is_predicted() -> Result<()> {
     Ok(())
 }
 
-/// The limit is host-wide, and is not put back.
-fn path_with_small_table(hold_s: u32) -> Result<Path> {
+/// Puts the host's limit back.
+struct Limit(String);
+
+impl Drop for Limit {
+    fn drop(&mut self) {
+        let _ = std::fs::write(LIMIT, &self.0);
+    }
+}
+
+fn path_with_small_table(hold_s: u32) -> Result<(Path, Limit)> {
     let is_disposable = std::env::var("DROPSLEUTH_DISPOSABLE_HOST").is_ok_and(|value| value == "1");
     anyhow::ensure!(is_disposable, "run this with scripts/guest.sh");
     let path = Path::new()?;
-    std::fs::write("/proc/sys/net/netfilter/nf_conntrack_max", "200")?;
+    let limit = Limit(std::fs::read_to_string(LIMIT)?);
+    std::fs::write(LIMIT, "200")?;
     std::fs::write("/proc/sys/net/netfilter/nf_conntrack_buckets", "512")?;
     path.firewall.netns.sysctl(HOLD, hold_s)?;
-    Ok(path)
+    Ok((path, limit))
 }
 
 #[test]
 #[ignore = "shrinks the host's table: run it in a guest"]
 fn a_small_table_is_predicted() -> Result<()> {
     const HOLD_S: u32 = 6;
-    let path = path_with_small_table(HOLD_S)?;
+    let (path, _limit) = path_with_small_table(HOLD_S)?;
     let start = Instant::now();
     // Long enough for entries to expire, and to be freed as Linux does it.
     let attempts = path.drive(80, |_, refusals| {
@@ -172,7 +182,7 @@ fn a_small_table_is_predicted() -> Result<()> {
 #[test]
 #[ignore = "shrinks the host's table: run it in a guest"]
 fn closed_entries_stall_connects_and_diagnose_says_so() -> Result<()> {
-    let path = path_with_small_table(10)?;
+    let (path, _limit) = path_with_small_table(10)?;
     let (client, server, address) =
         (&path.client.netns, &path.server.netns, path.server.at(9000).to_string());
     let mut serve = support::command(["probe", "serve", "--listen", &address]);

@@ -16,6 +16,9 @@ use super::{name_of, open, values, with_text};
 use crate::output::{OutputArgs, Status};
 use crate::window::parse_duration;
 
+const USERSPACE_LIMIT: &str = "Open vSwitch's userspace datapath has a limit of its own, which \
+    `ovs-appctl dpctl/ct-set-maxconns` sets.";
+
 /// Tell what fills a connection table, and warn before it or NAT's ports run out
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -75,6 +78,11 @@ pub fn run(args: Args) -> Result<Status> {
         finding.severity == Severity::Risk
             && matches!(finding.cause, Cause::ConntrackTableFull | Cause::NatPortExhaustion)
     });
+    if source == Source::Text {
+        let tables =
+            findings.iter_mut().filter(|finding| finding.cause == Cause::ConntrackTableFull);
+        tables.for_each(|finding| finding.note(USERSPACE_LIMIT));
+    }
     let tables = Tables::new(&View::new(&recording), !args.netns.is_empty(), args.output.all);
     let report = Report { unchecked, notes: tables.notes(), ..Report::new(findings) };
     args.output.emit(report, &[&tables])

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use dropsleuth_core::model::{Census, Group, RangeFrom};
-use dropsleuth_core::text::{count, number, share};
+use dropsleuth_core::text::{count, number};
 use dropsleuth_core::view::View;
 use maud::{Markup, html};
 use serde::Serialize;
@@ -46,11 +46,14 @@ impl Tables {
             let census = namespace.census.cloned().unwrap_or_default();
             let limit = view.sysctl_number(spot, LIMIT).filter(|&limit| limit > 0);
             let hold_s = view.sysctl_number(spot, HOLD).unwrap_or(120);
+            // Timers also show a burst that is over; on a live host only the count is believed.
+            let may_grow = !view.is_live() || census.growth_per_s.is_some();
             (entries > 0 || with_empty || !view.is_live()).then(|| Table {
                 netns: namespace.label.clone(),
                 entries,
                 limit,
                 seconds_until_full: limit
+                    .filter(|_| may_grow)
                     .and_then(|limit| census.seconds_until_full(entries, limit, hold_s)),
                 arithmetic: census.arithmetic(limit),
                 dropped_ever: namespace.conntrack.get("drop").map(|drops| drops.latest),
@@ -79,6 +82,10 @@ impl Tables {
     }
 }
 
+fn percent(part: u64, whole: u64) -> String {
+    format!("{:.1}%", part as f64 * 100.0 / whole.max(1) as f64)
+}
+
 impl Table {
     fn headline(&self) -> String {
         let name =
@@ -88,7 +95,7 @@ impl Table {
             Some(limit) => format!(
                 "{name}: {entries} of {} entries ({})",
                 number(limit),
-                share(self.entries, limit)
+                percent(self.entries, limit)
             ),
             None => format!("{name}: {entries} entries"),
         }
@@ -138,7 +145,7 @@ impl Table {
                 vec![
                     name.clone(),
                     number(*entries),
-                    share(*entries, census.counted),
+                    percent(*entries, census.counted),
                     number(*closed),
                 ]
             };
@@ -151,7 +158,7 @@ impl Table {
             let figures = [
                 number(pool.ports),
                 number(pool.range),
-                share(pool.ports, pool.range),
+                percent(pool.ports, pool.range),
                 number(pool.closed),
             ];
             [pool.address.to_string(), format!("{}{zone}", pool.destination)]
