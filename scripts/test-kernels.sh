@@ -13,12 +13,14 @@ test_program() {
 tracer_tests=$(test_program trace)
 collector_tests=$(test_program collect)
 stream_tests=$(test_program live_trace)
+conntrack_tests=$(test_program conntrack)
 
 for series in "$@"; do
     echo "== Linux $series"
     DROPSLEUTH_REQUIRE_ROOT=1 "$(dirname "$0")/guest.sh" "$series" -- "$tracer_tests"
     "$(dirname "$0")/guest.sh" "$series" -- "$collector_tests" --ignored --test-threads 1
     "$(dirname "$0")/guest.sh" "$series" -- "$binary" lab run --all
+    [[ $series != 6.1 ]] || "$(dirname "$0")/guest.sh" "$series" -- "$conntrack_tests" kernel:: --include-ignored --test-threads 1
     [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$binary" lab run tap-phantom-full --check
     # These need kprobes, the racy module, or the fentry that stands in for a newer tracepoint.
     [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$stream_tests" --include-ignored \

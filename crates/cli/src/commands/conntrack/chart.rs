@@ -9,7 +9,7 @@ use super::values::readable;
 
 const BLOCKS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const SAMPLES_PER_BLOCK: usize = 2;
-const WIDTH: f64 = 290.0;
+const WIDTH: f64 = 280.0;
 const PLOT_TOP: f64 = 38.0;
 const PLOT_HEIGHT: f64 = 90.0;
 
