@@ -54,7 +54,9 @@ pub fn from_csv(text: &str) -> Result<Recorded, LoadError> {
     let mut recorder = Recorder::default();
     for row in records(rest, layout.delimiter) {
         let row = row.map_err(|error| LoadError::Whole(error.to_string()))?;
-        if row.iter().all(str::is_empty) || row[0].starts_with('#') {
+        // Not every # begins a remark: spreadsheets write #N/A and #VALUE! into cells.
+        let is_remark = ["# ", "```"].iter().any(|mark| row[0].starts_with(mark));
+        if is_remark || row.iter().all(str::is_empty) {
             continue;
         }
         layout.read(&row, &mut recorder).map_err(|problem| {
