@@ -1,11 +1,12 @@
 //! Turns a stream of entries into a [`Census`], without keeping the entries.
 
 use std::cmp::Reverse;
-use std::hash::Hash;
+use std::hash::BuildHasher;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use foldhash::HashMap;
 
+use super::piles::{Amount, Piles};
 use super::{Entry, TCP, TcpState, UDP, protocol_name};
 use crate::model::{Census, Crowd, Group, NatPool, RangeFrom};
 
@@ -30,24 +31,20 @@ pub struct Count {
     all: Amount,
     states: HashMap<(u8, Option<TcpState>, bool), Amount>,
     zones: HashMap<u16, Amount>,
-    addresses: Numbering<[u8; 16]>,
-    services: Numbering<Service>,
-    /// By the numbers of the source and the destination.
-    pairs: HashMap<(u32, u32), Amount>,
-    pools: HashMap<(u32, u32, u16), Pool>,
+    /// With a fingerprint of the destination.
+    sources: Piles<Address, u32>,
+    destinations: Piles<Service, ()>,
+    pools: HashMap<(Address, Service, u16), Pool>,
     /// For each of the [`Timeouts`], how many entries have so many seconds left.
     timers: [Vec<u32>; 4],
 }
 
-#[derive(Debug, Clone, Copy, Default)]
-struct Amount {
-    entries: u32,
-    closed: u32,
-}
+/// IPv4 is mapped into IPv6.
+type Address = [u8; 16];
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Service {
-    address: [u8; 16],
+    address: Address,
     port: u16,
     protocol: u8,
 }
@@ -60,34 +57,46 @@ struct Pool {
     highest: u16,
 }
 
-/// Small numbers for large keys, in the order of first sight.
-#[derive(Debug, Default)]
-struct Numbering<K>(HashMap<K, u32>);
-
-impl<K: Hash + Eq + Copy> Numbering<K> {
-    fn number(&mut self, key: K) -> u32 {
-        let next = self.0.len() as u32;
-        *self.0.entry(key).or_insert(next)
-    }
-
-    fn into_keys(self) -> Vec<K>
-    where
-        K: Default,
-    {
-        let mut keys = vec![K::default(); self.0.len()];
-        self.0.into_iter().for_each(|(key, number)| keys[number as usize] = key);
-        keys
-    }
+/// The few with the most entries, largest first, and how many there were in all.
+struct Ranking<K> {
+    best: Vec<(K, Amount)>,
+    distinct: u64,
 }
 
-impl Amount {
-    fn add(&mut self, other: Amount) {
-        self.entries = self.entries.saturating_add(other.entries);
-        self.closed = self.closed.saturating_add(other.closed);
+impl<K: Ord> Ranking<K> {
+    fn of(all: impl IntoIterator<Item = (K, Amount)>) -> Self {
+        let mut ranking = Self { best: Vec::new(), distinct: 0 };
+        all.into_iter().for_each(|(key, amount)| ranking.offer(key, amount));
+        ranking
+    }
+
+    fn offer(&mut self, key: K, amount: Amount) {
+        self.distinct += 1;
+        let is_ahead = |(known, its): &(K, Amount)| {
+            (Reverse(its.entries), known) < (Reverse(amount.entries), &key)
+        };
+        if !self.best.get(LISTED - 1).is_some_and(is_ahead) {
+            let place = self.best.partition_point(is_ahead);
+            self.best.insert(place, (key, amount));
+            self.best.truncate(LISTED);
+        }
+    }
+
+    fn groups(self, name: impl Fn(K) -> String) -> Vec<Group> {
+        let group = |(key, amount): (K, Amount)| Group {
+            name: name(key),
+            entries: amount.entries.into(),
+            closed: amount.closed.into(),
+        };
+        self.best.into_iter().map(group).collect()
     }
 }
 
 impl Service {
+    fn fingerprint(self) -> u32 {
+        foldhash::quality::FixedState::default().hash_one(self) as u32
+    }
+
     fn name(self) -> String {
         let (protocol, address) = (protocol_name(self.protocol), unpack(self.address));
         match self.port {
@@ -109,18 +118,15 @@ impl Count {
         let unreplied = state.is_none() && !entry.replied;
         self.states.entry((protocol, state, unreplied)).or_default().add(one);
         self.zones.entry(zone).or_default().add(one);
-        let mut service = |address, port| {
-            self.services.number(Service { address: pack(address), port, protocol })
-        };
+        let service = |address, port| Service { address: pack(address), port, protocol };
         let destination = service(original.destination, original.destination_port);
-        let source = self.addresses.number(pack(original.source));
-        self.pairs.entry((source, destination)).or_default().add(one);
+        self.destinations.add(destination, (), one);
+        self.sources.add(pack(original.source), destination.fingerprint(), one);
 
         let port = reply.destination_port;
         let remapped = port != original.source_port;
         if port != 0 && (remapped || reply.destination != original.source) {
-            let address = self.addresses.number(pack(reply.destination));
-            let key = (address, service(reply.source, reply.source_port), zone);
+            let key = (pack(reply.destination), service(reply.source, reply.source_port), zone);
             let unused = Pool { amount: Amount::default(), remapped: 0, lowest: port, highest: 0 };
             let pool = self.pools.entry(key).or_insert(unused);
             pool.amount.add(one);
@@ -146,22 +152,20 @@ impl Count {
 
     pub fn finish(self, origin: impl Into<String>, timeouts: Timeouts) -> Census {
         let (new_per_s, expiring_per_s) = self.rates(timeouts).unzip();
-        let (addresses, services) = (self.addresses.into_keys(), self.services.into_keys());
-        let mut sources = vec![Amount::default(); addresses.len()];
-        let mut destinations = vec![Amount::default(); services.len()];
-        for (&(source, destination), &amount) in &self.pairs {
-            sources[source as usize].add(amount);
-            destinations[destination as usize].add(amount);
-        }
-        let distinct = |all: &[Amount]| all.iter().filter(|one| one.entries > 0).count() as u64;
-        let numbered = |all: &[Amount]| largest(all.iter().copied().enumerate(), |&at| at);
-        let busiest = numbered(&destinations);
-        let pools = self.pools.iter().map(|(key, pool)| (*key, pool.amount));
-        let nat = largest(pools, |&key| key).into_iter().map(|(key @ (address, to, zone), _)| {
+        let (mut sources, mut destinations) = (Ranking::of([]), Ranking::of([]));
+        self.destinations.sum((), |service, amount, _| destinations.offer(service, amount));
+        let busiest = destinations.best.first().map(|(service, _)| *service);
+        let mut its_clients = Vec::new();
+        self.sources.sum(busiest.unwrap_or_default().fingerprint(), |address, amount, ports| {
+            sources.offer(address, amount);
+            its_clients.extend((ports > 0).then_some(ports));
+        });
+        let pools = Ranking::of(self.pools.iter().map(|(key, pool)| (*key, pool.amount)));
+        let nat = pools.best.into_iter().map(|(key @ (address, to, zone), _)| {
             let pool = self.pools[&key];
             NatPool {
-                address: unpack(addresses[address as usize]),
-                destination: services[to as usize].name(),
+                address: unpack(address),
+                destination: to.name(),
                 zone,
                 ports: pool.amount.entries.into(),
                 closed: pool.amount.closed.into(),
@@ -177,13 +181,13 @@ impl Count {
             origin: origin.into(),
             counted: self.all.entries.into(),
             closed: self.all.closed.into(),
-            states: groups(largest(states, String::clone), |name| name),
-            zones: groups(largest(self.zones, |&zone| zone), |zone| zone.to_string()),
-            sources: groups(numbered(&sources), |at| unpack(addresses[at]).to_string()),
-            distinct_sources: distinct(&sources),
-            distinct_destinations: distinct(&destinations),
-            crowd: busiest.first().map(|&(at, _)| crowd(&self.pairs, at, services[at].name())),
-            destinations: groups(busiest, |at| services[at].name()),
+            states: Ranking::of(states).groups(|name| name),
+            zones: Ranking::of(self.zones).groups(|zone| zone.to_string()),
+            distinct_sources: sources.distinct,
+            distinct_destinations: destinations.distinct,
+            sources: sources.groups(|address| unpack(address).to_string()),
+            destinations: destinations.groups(Service::name),
+            crowd: busiest.map(|service| crowd(&its_clients, service.name())),
             nat: nat.collect(),
             new_per_s,
             expiring_per_s,
@@ -209,38 +213,12 @@ impl Count {
     }
 }
 
-fn crowd(pairs: &HashMap<(u32, u32), Amount>, to: usize, destination: String) -> Crowd {
-    let clients = pairs.iter().filter(|((_, destination), _)| *destination as usize == to);
-    let ports = clients.map(|(_, amount)| u64::from(amount.entries));
+fn crowd(clients: &[u32], destination: String) -> Crowd {
+    let ports = clients.iter().map(|&ports| u64::from(ports));
     // A health check that connects now and then would spoil the average.
     let least = ports.clone().max().unwrap_or(0) / 10;
     let main = ports.filter(|&ports| ports >= least);
     Crowd { destination, clients: main.clone().count() as u64, entries: main.sum() }
-}
-
-/// The few with the most entries, without sorting them all.
-fn largest<K, O: Ord>(
-    all: impl IntoIterator<Item = (K, Amount)>,
-    tie_break: impl Fn(&K) -> O,
-) -> Vec<(K, Amount)> {
-    let rank = |(key, amount): &(K, Amount)| (Reverse(amount.entries), tie_break(key));
-    let mut best: Vec<(K, Amount)> = Vec::new();
-    for item in all.into_iter().filter(|(_, amount)| amount.entries > 0) {
-        if best.get(LISTED - 1).is_none_or(|last| rank(&item) < rank(last)) {
-            best.insert(best.partition_point(|known| rank(known) < rank(&item)), item);
-            best.truncate(LISTED);
-        }
-    }
-    best
-}
-
-fn groups<K>(ranked: Vec<(K, Amount)>, name: impl Fn(K) -> String) -> Vec<Group> {
-    let group = |(key, amount): (K, Amount)| Group {
-        name: name(key),
-        entries: amount.entries.into(),
-        closed: amount.closed.into(),
-    };
-    ranked.into_iter().map(group).collect()
 }
 
 fn state_name((protocol, state, unreplied): (u8, Option<TcpState>, bool)) -> String {
@@ -252,13 +230,13 @@ fn state_name((protocol, state, unreplied): (u8, Option<TcpState>, bool)) -> Str
     }
 }
 
-fn pack(address: IpAddr) -> [u8; 16] {
+fn pack(address: IpAddr) -> Address {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
         IpAddr::V6(address) => address.octets(),
     }
 }
 
-fn unpack(address: [u8; 16]) -> IpAddr {
+fn unpack(address: Address) -> IpAddr {
     Ipv6Addr::from(address).to_canonical()
 }

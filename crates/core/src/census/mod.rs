@@ -3,6 +3,7 @@
 mod count;
 mod entry;
 mod outlook;
+mod piles;
 
 pub use count::{Count, Timeouts};
 pub use entry::{Entry, TCP, TcpState, Tuple, UDP, protocol_name, protocol_number};
