@@ -25,7 +25,7 @@ impl Census {
         let room = limit.saturating_sub(entries) as f64;
         if self.is_mostly_closed() && !self.partial {
             let by_time = growth.max(self.new_per_s.unwrap_or(0.0)) * hold_s as f64;
-            let whole_crowd = self.crowd.as_ref().filter(|crowd| crowd.entries * 10 > entries * 9);
+            let whole_crowd = self.crowd.as_ref().filter(|crowd| crowd.entries > entries / 10 * 9);
             let by_ports = whole_crowd.and_then(Crowd::most_entries);
             let most_closed = by_ports.map_or(by_time, |most| by_time.min(most as f64));
             if most_closed - (self.closed as f64) < room {

@@ -1,7 +1,8 @@
 //! A table that is laid out once for both the terminal and the page.
 
-use maud::{Markup, html};
+use maud::Markup;
 
+use crate::render::html;
 use crate::render::terminal::{Align, Terminal};
 
 pub struct Grid {
@@ -27,15 +28,6 @@ impl Grid {
     }
 
     pub fn html(&self) -> Markup {
-        html! {
-            table {
-                tr { @for (title, align) in &self.columns { th.num[*align == Align::Right] { (title) } } }
-                @for row in &self.rows {
-                    tr { @for (cell, (_, align)) in row.iter().zip(&self.columns) {
-                        td.num[*align == Align::Right] { (cell) }
-                    } }
-                }
-            }
-        }
+        html::table(&self.columns, self.rows.clone())
     }
 }
