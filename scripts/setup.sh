@@ -37,6 +37,7 @@ qemu-system-x86_64 qemu-system-x86 qemu-system-x86
 busybox      busybox-static  busybox
 depmod       kmod            kmod
 cpio         cpio            cpio
+jq           jq              jq
 xz           xz-utils        xz
 '
 needs[bench]='

@@ -1,28 +1,102 @@
 #!/usr/bin/env bash
-# Runs the tracer's and collectors' tests and every lab fault on stock kernels: test-kernels.sh BINARY SERIES...
+# Runs the lab, and the tests that need a stock kernel, in QEMU: test-kernels.sh BINARY SERIES...
 set -euo pipefail
+scripts=$(dirname "$(realpath "$0")")
 
-binary=$1
-shift
+# Reached only when something hangs: a busy host can slow a guest tenfold.
+timeout=3600
+status=0
 
-test_program() {
-    cargo test --workspace --locked --test "$1" --no-run --message-format json |
-        sed -n 's/.*"executable":"\([^"]*\/'"$1"'-[^"]*\)".*/\1/p'
+check() {
+    local started=$SECONDS output
+    if output=$("$@" 2>&1); then
+        printf 'ok     %3d s  %s\n' $((SECONDS - started)) "${*##*/}"
+    else
+        printf 'FAILED %3d s  %s\n%s\n' $((SECONDS - started)) "${*##*/}" "$output"
+        status=1
+    fi
 }
 
-tracer_tests=$(test_program trace)
-collector_tests=$(test_program collect)
-stream_tests=$(test_program live_trace)
-conntrack_tests=$(test_program conntrack)
+run_tests() {
+    local program=DROPSLEUTH_TEST_${1^^}
+    check "${!program}" "${@:2}"
+}
 
-for series in "$@"; do
-    echo "== Linux $series"
-    DROPSLEUTH_REQUIRE_ROOT=1 "$(dirname "$0")/guest.sh" "$series" -- "$tracer_tests"
-    "$(dirname "$0")/guest.sh" "$series" -- "$collector_tests" --ignored --test-threads 1
-    "$(dirname "$0")/guest.sh" "$series" -- "$binary" lab run --all
-    [[ $series != 6.1 ]] || "$(dirname "$0")/guest.sh" "$series" -- "$conntrack_tests" kernel:: --include-ignored --test-threads 1
-    [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$binary" lab run tap-phantom-full --check
+# Loading the tracer and starting up are most of a fault's time under emulation, so these go first
+# in groups. The others need the machine to themselves, or lose packets that tell no namespace.
+ALONE='^(bad-checksum-large|conntrack|healthy|ip-reassembly|neighbour|several|tap-queue-full-(burst|qemu|starved))'
+GROUP=6
+
+# Prints the faults, those that run together on one line. The race has a guest of its own.
+fault_groups() {
+    local list
+    list=$("$binary" lab list --json | jq -r '.faults[] | select(.name != "tap-phantom-full") |
+        .name + if .changes_host or (.name | test($alone)) then " alone" else "" end' --arg alone "$ALONE")
+    grep -v ' alone$' <<<"$list" | xargs -n "$GROUP"
+    sed -n 's/ alone$//p' <<<"$list"
+}
+
+# Every fault runs with tracing. The kernels take turns at the two other modes.
+run_lab() {
+    local turn=$1 faults
+    while read -ra faults; do
+        check "$binary" lab run "${faults[@]}" --check
+        if ((turn++ % 2)); then
+            check "$binary" lab run "${faults[@]}" --check --no-trace
+        else
+            check env DROPSLEUTH_WITHHOLD_REASONS=1 "$binary" lab run "${faults[@]}" --check
+        fi
+    done <<<"$DROPSLEUTH_FAULT_GROUPS"
+}
+
+in_guest() {
+    local turn=$1
+    # First, because these need a kernel that has loaded no modules yet.
+    run_tests collect --ignored --test-threads 1
+    run_tests trace
+    run_tests capture --ignored
+    run_lab "$turn"
+}
+
+in_racy_guest() {
+    # These want a fresh kernel too, and this saves them a boot of their own.
+    run_tests conntrack kernel:: --include-ignored --test-threads 1
+    check "$binary" lab run tap-phantom-full --check
     # These need kprobes, the racy module, or the fentry that stands in for a newer tracepoint.
-    [[ $series != 6.1 ]] || "$(dirname "$0")/racy-tap.sh" -- "$stream_tests" --include-ignored \
-        --test-threads 1 early_check really_full takes_the_probes almost_full
-done
+    run_tests live_trace --include-ignored --test-threads 1 \
+        early_check really_full takes_the_probes almost_full
+}
+
+# Builds these test programs, and exports their paths for run_tests.
+build_tests() {
+    local built name path
+    built=$(cargo test --workspace --locked --no-run --message-format json "${@/#/--test=}" |
+        jq -r 'select(.executable and .target.kind == ["test"]) | "\(.target.name) \(.executable)"')
+    while read -r name path; do export "DROPSLEUTH_TEST_${name^^}=$path"; done <<<"$built"
+}
+
+on_host() {
+    local series turn=0 guests=() guest
+    build_tests capture collect conntrack live_trace trace
+    DROPSLEUTH_FAULT_GROUPS=$(fault_groups)
+    export DROPSLEUTH_FAULT_GROUPS DROPSLEUTH_REQUIRE_ROOT=1
+    for series in "$@"; do
+        "$scripts/guest.sh" "$series" --timeout "$timeout" -- "$0" "$binary" --in-guest "$turn" 2>&1 |
+            sed -u "s/^/$series\t/" &
+        guests+=($!)
+        turn=$((turn + 1))
+    done
+    for guest in "${guests[@]}"; do wait "$guest" || status=1; done
+    # A race needs both CPUs, so this comes last.
+    if [[ " $* " == *" 6.1 "* ]]; then
+        "$scripts/racy-tap.sh" --timeout "$timeout" -- "$0" "$binary" --in-racy-guest || status=1
+    fi
+}
+
+binary=$1
+case ${2-} in
+--in-guest) in_guest "${@:3}" ;;
+--in-racy-guest) in_racy_guest ;;
+*) on_host "${@:2}" ;;
+esac
+exit "$status"

@@ -8,7 +8,7 @@ use std::process::Stdio;
 
 use anyhow::Result;
 use dropsleuth_core::report::Cause;
-use dropsleuth_lab::{Netns, Overlay, Port, needs_root, traffic};
+use dropsleuth_lab::{Family, Fault, Lab, Netns, Overlay, Port, needs_root, traffic};
 use serde_json::Value;
 use support::{Outcome, command, dropsleuth, only_finding};
 use tempfile::TempDir;
@@ -187,5 +187,27 @@ fn refuses_what_it_cannot_record() -> Result<()> {
     let netns = Netns::new("empty")?;
     dropsleuth(["capture", "--at", &format!("{}:eth9", netns.name()), "--out", out])
         .expect_refusal("no device eth9");
+    Ok(())
+}
+
+/// Linux 6.1 damages what it merges, and 6.12 merges without harm.
+#[test]
+#[ignore = "needs a guest"]
+fn geneve_packets_that_a_stock_kernel_merges() -> Result<()> {
+    let mut lab = Lab::set_up(&[Fault::named("tunnel-gro-merge")?])?;
+    let port = |role, device| {
+        let (_, netns) = lab.namespaces().find(|(name, _)| *name == role).expect("the lab has it");
+        Port::new(netns, device, Family::V4, 0, 0)
+    };
+    let path = [port("client", "out1"), port("router", "in1"), port("server", "in2")];
+    let (outcome, _out) = capture(&path.each_ref(), &[], || lab.provoke())?;
+    let lost = lab.truth()?[0].lost;
+    let report = outcome.report();
+    let found: Vec<_> = report.losses().map(|loss| (loss.cause, loss.packets)).collect();
+    let expected = (lost > 0).then_some((Cause::TunnelGroMerge, Some(lost)));
+    assert_eq!(found, Vec::from_iter(expected), "{}", outcome.stdout);
+    assert!(per_hop(&outcome.json(), "merged_frames")[0] > 0);
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    assert_eq!(lost > 0, release.starts_with("6.1."), "{release} lost {lost}");
     Ok(())
 }

@@ -95,6 +95,12 @@ fn says(finding: &Finding, words: &str) -> bool {
 }
 
 fn misplacement(right: &Place, found: &Place, device_is_optional: bool) -> Option<String> {
+    if let Some(rule) = &right.rule {
+        let named = found.rule.as_deref().unwrap_or("missing");
+        if !named.starts_with(rule) {
+            return Some(format!("the rule is {named}, but should be {rule}"));
+        }
+    }
     let pid = |place: &Place| place.pid.map(|pid| pid.to_string());
     let (right_pid, found_pid) = (pid(right), pid(found));
     let device = if device_is_optional && found.device.is_none() { &None } else { &right.device };

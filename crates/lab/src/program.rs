@@ -32,6 +32,8 @@ fn locate(program: &str) -> Result<PathBuf> {
         "tc" => "iproute2 (iproute-tc on Fedora and EL)",
         "nft" => "nftables",
         "iptables-legacy" => "iptables (iptables-legacy on Fedora)",
+        "iptables-nft" | "ip6tables-legacy" => "iptables",
+        "modprobe" => "kmod",
         "cat" => "coreutils",
         other => other,
     };

@@ -85,6 +85,12 @@ impl Expected {
         self
     }
 
+    /// `rule` is what the finding's own must begin with.
+    pub(crate) fn by_rule(mut self, rule: &str) -> Self {
+        self.place.rule = Some(rule.to_owned());
+        self
+    }
+
     pub(crate) fn or_at(self, port: &Port) -> Self {
         Self { other_end: Some(place_of(port)), ..self }
     }

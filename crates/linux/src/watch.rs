@@ -100,6 +100,7 @@ impl Sampler {
         }
         self.add_owners(&mut snapshot);
         self.collector.add_censuses(&mut snapshot);
+        self.collector.add_firewalls(&mut snapshot, depth, self.tracer.is_ok());
         self.collector.add_machine(&mut snapshot, depth);
         self.lookups_left = LOOKUPS_PER_SNAPSHOT;
         snapshot
@@ -201,6 +202,7 @@ impl Watch {
     }
 
     pub fn finish(mut self) -> Recording {
+        self.sampler.collector.prepare_to_end();
         self.advance(Depth::Full);
         self.snapshots.push(self.latest);
         Recording { snapshots: self.snapshots, ..self.sampler.blank_recording() }

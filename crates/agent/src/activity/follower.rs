@@ -153,6 +153,7 @@ fn take_events(snapshot: &mut Snapshot, cookies: &HashMap<NetnsId, Option<u64>>)
         drops: drops.map(|tally| (tally.site.netns.map(netns), tally)).collect(),
         trace_misses: take(&mut snapshot.trace_misses),
         log: take(&mut snapshot.log),
+        firewalls: take(&mut snapshot.firewalls),
         machine: snapshot.machine.take().filter(|machine| !machine.taps.is_empty()).map(Box::new),
         ..Activity::default()
     }

@@ -15,8 +15,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use dropsleuth_core::model::{
-    Counters, Device, LogLine, Machine, Name, Namespace, NetnsId, Snapshot, Socket, SocketKind,
-    Tally, is_default,
+    Counters, Device, Firewall, LogLine, Machine, Name, Namespace, NetnsId, Snapshot, Socket,
+    SocketKind, Tally, is_default,
 };
 use serde::{Deserialize, Serialize};
 
@@ -134,6 +134,8 @@ pub struct Activity {
     pub trace_misses: u64,
     #[serde(skip_serializing_if = "is_default")]
     pub log: Vec<LogLine>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub firewalls: Vec<Firewall>,
     /// Read while a tap was dropping.
     #[serde(skip_serializing_if = "is_default")]
     pub machine: Option<Box<Machine>>,
@@ -141,7 +143,9 @@ pub struct Activity {
 
 impl Activity {
     pub fn is_troubled(&self) -> bool {
-        !self.drops.is_empty() || self.things.values().any(Entry::is_troubled)
+        !self.drops.is_empty()
+            || !self.firewalls.is_empty()
+            || self.things.values().any(Entry::is_troubled)
     }
 
     /// Takes out the counters of plain traffic, except where there was trouble too.

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use dropsleuth_core::model::{DropSite, LogLine, Machine, Namespace, Recording, Snapshot, Tally};
+use dropsleuth_core::model::{
+    DropSite, Firewall, LogLine, Machine, Namespace, NetnsId, Recording, Snapshot, Tally,
+};
 
 use super::{Activity, Entry, Facts, Follower, Netns, Thing, parts, troubled};
 
@@ -17,6 +19,7 @@ pub struct Totals {
     drops: BTreeMap<(Option<Netns>, DropSite), Tally>,
     trace_misses: u64,
     log: Vec<LogLine>,
+    firewalls: BTreeMap<NetnsId, Firewall>,
     machines: Vec<Machine>,
 }
 
@@ -55,6 +58,7 @@ impl Totals {
         self.trace_misses = self.trace_misses.saturating_add(activity.trace_misses);
         let room = LOG_LINES_KEPT.saturating_sub(self.log.len());
         self.log.extend(activity.log.into_iter().take(room));
+        activity.firewalls.into_iter().for_each(|reading| reading.add_to(&mut self.firewalls));
         self.machines.extend(activity.machine.map(|machine| *machine));
         if self.machines.len() > MACHINES_KEPT {
             // One tap that drops all day must not push out the only reading of another.
@@ -199,6 +203,7 @@ impl Totals {
         if let Some(last) = snapshots.last_mut() {
             (last.time_us, last.trace_misses) = (Some(span.end_us), self.trace_misses);
             last.log.clone_from(&self.log);
+            last.firewalls = self.firewalls.values().cloned().collect();
         }
         Recording { snapshots, ..blank.clone() }
     }

@@ -13,6 +13,7 @@ macro_rules! learn_fields {
 mod census;
 mod counters;
 mod device;
+mod firewall;
 mod host;
 mod machine;
 mod measurement;
@@ -25,6 +26,7 @@ mod trace;
 pub use census::*;
 pub use counters::*;
 pub use device::*;
+pub use firewall::*;
 pub use host::*;
 pub use machine::*;
 pub use measurement::*;

@@ -33,7 +33,8 @@ pub struct Namespace {
     /// Live, only the sockets that have dropped or queued something; an absent one has no drops.
     pub sockets: Vec<Socket>,
     pub conntrack: Option<Conntrack>,
-    /// Open vSwitch's datapaths, summed: `hit`, `missed`, `lost`.
+    /// Open vSwitch's datapaths, summed: `hit`, `missed`, `lost`, and `flow_drops` for the packets
+    /// of flows without an action.
     pub ovs: Counters,
     /// Neighbours in state INCOMPLETE or FAILED.
     pub unresolved: Vec<Neighbour>,

@@ -178,6 +178,13 @@ pub fn tcp_listener_line(line: &str, origin: impl Into<Origin>) -> Option<Socket
     Some(Socket { kind: SocketKind::TcpListener, ..socket_columns(&words, origin.into())? })
 }
 
+/// A connection's line of `tcp` or `tcp6`. Its queue is the unread payload.
+pub fn tcp_connection_line(line: &str, origin: impl Into<Origin>) -> Option<Socket> {
+    let words: Vec<_> = line.split_ascii_whitespace().collect();
+    let socket = socket_columns(&words, origin.into())?;
+    socket.remote.is_some().then_some(Socket { kind: SocketKind::Tcp, ..socket })
+}
+
 fn socket_columns(words: &[&str], origin: Origin) -> Option<Socket> {
     let (_, queued) = words.get(4)?.split_once(':')?;
     Some(Socket {

@@ -2,6 +2,7 @@
 
 mod advice;
 mod conntrack;
+mod firewall_blame;
 mod guest;
 mod known_bugs;
 mod measured;

@@ -39,6 +39,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         losses.extend(ledger.claim_everywhere(&REASONLESS));
         if !view.is_traced() && !view.recording.scoped {
             losses.push(Loss::counted(view.nowhere(), change.value(), Vec::new()));
+        } else if !view.is_traced() {
+            losses.extend(refused_in_step(view, ledger, change.value()));
         }
     }
     let is_ipv6 = full.map_or_else(
@@ -78,8 +80,24 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
 }
 
+/// The watched namespaces' unexplained refusals to send, if they add up to the table's own count.
+fn refused_in_step<'a>(view: &View<'a>, ledger: &Ledger<'a>, table_fulls: u64) -> Vec<Loss<'a>> {
+    let refused = |spot| {
+        let pairs = [["IpOutDiscards", "UdpSndbufErrors"], ["Ip6OutDiscards", "Udp6SndbufErrors"]];
+        let counters = pairs.into_iter().flatten().map(Protocol);
+        let counter = counters.max_by_key(|&counter| ledger.balance(spot, counter))?;
+        let evidence = vec![(counter.label(view, spot), counter.change(view, spot)?)];
+        let loss = Loss::counted(spot, ledger.balance(spot, counter), evidence);
+        (loss.packets > 0).then_some(Loss { proven: false, ..loss })
+    };
+    let losses: Vec<_> = view.namespace_spots().filter_map(refused).collect();
+    let sum = losses.iter().map(|loss| loss.packets).fold(0, u64::saturating_add);
+    if sum.abs_diff(table_fulls) <= table_fulls / 10 { losses } else { Vec::new() }
+}
+
 #[cfg(test)]
 fn cases() -> Cases {
+    let scoped = || Scene::counters().scoped().neighbours("table_fulls", 31);
     Cases {
         fire: vec![
             (Scene::counters().neighbours("table_fulls", 31), Some(31)),
@@ -91,6 +109,8 @@ fn cases() -> Cases {
                 ),
                 Some(31),
             ),
+            (scoped().protocol("IpOutDiscards", 31).protocol("UdpSndbufErrors", 31), Some(31)),
+            (scoped(), None),
             (Scene::pasted().log("neighbour: arp_cache: neighbor table overflow!"), None),
         ],
         near_miss: vec![Scene::counters().neighbours("forced_gc_runs", 31)],

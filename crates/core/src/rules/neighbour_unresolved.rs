@@ -18,8 +18,9 @@ meanwhile, up to `unres_qlen_bytes`; the oldest are dropped when more come, and 
 answer has come after about three seconds.
 
 The trace says NEIGH_QUEUEFULL and NEIGH_FAILED. No counter of the namespace records it: \
-without tracing there are only the FAILED entries of `ip neigh` and a host-wide count of \
-part of the packets.
+without tracing there are the FAILED entries of `ip neigh`, a host-wide count of the oldest \
+packets, and ICMP errors for some of the rest. Their sum is given only where it equals what \
+the namespace sent and its devices did not.
 
 The next hop is down, has another address, or is in another VLAN.";
 
@@ -35,6 +36,10 @@ const SIGNATURE: Signature = Signature {
     ],
     ..Signature::NONE
 };
+
+/// The ICMP errors for packets that waited in vain, and what else would cause them.
+const BOUNCES: [(&str, &str); 2] =
+    [("IcmpOutDestUnreachs", "UdpNoPorts"), ("Icmp6OutDestUnreachs", "Udp6NoPorts")];
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for loss in ledger.claim_everywhere(&SIGNATURE) {
@@ -52,19 +57,38 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for spot in view.namespace_spots().filter(|&spot| !view.namespace(spot).unresolved.is_empty()) {
         // A failed probe alone loses nothing; an "unreachable" message or a discard is for a real packet.
         let protocols = &view.namespace(spot).protocols;
-        let bounced = protocols.moved("IcmpOutDestUnreachs").filter(|_| {
-            protocols.moved("UdpNoPorts").is_none() && host_wide("res_failed").is_some()
+        let bounced = BOUNCES.into_iter().filter_map(|(name, other_cause)| {
+            let is_ours =
+                protocols.moved(other_cause).is_none() && host_wide("res_failed").is_some();
+            Some(protocols.moved(name).filter(|_| is_ours)?.evidence(name))
         });
-        let evidence: Vec<_> = host_wide("unresolved_discards")
-            .into_iter()
-            .chain(bounced.map(|change| change.evidence("IcmpOutDestUnreachs")))
-            .collect();
+        let evidence: Vec<_> =
+            host_wide("unresolved_discards").into_iter().chain(bounced).collect();
         if !evidence.is_empty() {
             let finding = ledger.remark(RULE.cause, Confidence::Likely, spot);
             finding.evidence = evidence;
-            describe(view, spot, "Packets", finding);
+            finding.packets = counted(view, spot);
+            let packets = finding.packets.map_or("Packets".to_owned(), |it| count(it, "packet"));
+            describe(view, spot, &packets, finding);
         }
     }
+}
+
+/// The discards are the whole host's and ICMP errors are rate-limited, so their sum is believed
+/// only if just as many packets went missing between the namespace's IP layer and its devices.
+fn counted(view: &View, spot: Spot) -> Option<u64> {
+    /// Devices also send the ARP requests themselves, which IP does not count.
+    const REQUESTS_PER_FAILURE: u64 = 3;
+    let sum = |values: &mut dyn Iterator<Item = u64>| values.fold(0, u64::saturating_add);
+    let own = |names: [&str; 2]| {
+        sum(&mut names.into_iter().map(|name| view.namespace(spot).protocols.or_zero(name)))
+    };
+    let of_host = |name| sum(&mut view.neighbour_tables.iter().map(|it| it.stats.or_zero(name)));
+    let lost = of_host("unresolved_discards").saturating_add(own(BOUNCES.map(|names| names.0)));
+    let left = sum(&mut view.devices_in(spot).map(|(_, it)| it.stats.or_zero("tx_packets")));
+    let missing = own(["IpOutRequests", "Ip6OutRequests"]).checked_sub(left)?;
+    let requests = of_host("res_failed").saturating_mul(REQUESTS_PER_FAILURE);
+    (view.is_live() && missing > 0 && lost.checked_sub(missing)? <= requests).then_some(lost)
 }
 
 fn describe(view: &View, spot: Spot, packets: &str, finding: &mut Finding) {
@@ -90,8 +114,20 @@ fn describe(view: &View, spot: Spot, packets: &str, finding: &mut Finding) {
 
 #[cfg(test)]
 fn cases() -> Cases {
+    let untraced = |bounced| {
+        Scene::counters()
+            .unresolved("10.0.0.9")
+            .neighbours("unresolved_discards", 60)
+            .edit(|end| end.neighbour_tables[0].stats.set("res_failed", 1))
+            .protocol("IcmpOutDestUnreachs", bounced)
+            .protocol("IpOutRequests", 100 + bounced)
+            .device("eth0", None)
+            .link("tx_packets", 3 + bounced)
+    };
     Cases {
         fire: vec![
+            (untraced(40), Some(100)),
+            (untraced(25), None),
             (
                 Scene::traced()
                     .device("eth0", None)

@@ -1,6 +1,7 @@
 //! A flow of Open vSwitch's datapath dropped the packet.
 
 use super::prelude::*;
+use crate::model::Audience;
 
 pub const RULE: Rule = Rule {
     cause: Cause::OvsFlowDrop,
@@ -19,7 +20,8 @@ group, port security, a meter, or a table with no matching rule. That is often i
 From Linux 6.6 the trace shows it as OVS_DROP_LAST_ACTION, OVS_DROP_EXPLICIT or OVS_DROP_METER. \
 Older kernels free the packet as if it had been delivered, so there, and without tracing, the \
 count comes from the datapath's flows that have no action. Those expire after about ten idle \
-seconds, and the first packet of each is dropped in ovs-vswitchd and not counted.
+seconds, and the first packet of each is dropped in ovs-vswitchd and not counted. Flows are read \
+only while there are at most 20,000.
 
 Follow one of the packets through the OpenFlow tables to find the rule.";
 
@@ -35,17 +37,15 @@ const SIGNATURE: Signature = Signature {
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    for spot in view.namespace_spots() {
-        // A switch floods broadcasts to tables that have no use for them all day long.
-        let flooded = ledger.take(spot, |drops| {
-            drops.site.audience == crate::model::Audience::Group
-                && Site::any_matches(SIGNATURE.sites, drops.site)
-        });
-        for drops in flooded {
-            ledger.set_aside("broadcasts that Open vSwitch had no port for", drops.packets);
-        }
-    }
-    for loss in ledger.claim_everywhere(&SIGNATURE) {
+    // A switch floods broadcasts to tables that have no use for them all day long.
+    let is_unicast = |drops: &TracedDrops| drops.site.audience != Audience::Group;
+    // Flows cannot always tell broadcasts apart, so they count only where the trace is blind.
+    let has_reasons = view.drops.iter().any(|drops| Site::any_matches(SIGNATURE.sites, drops.site));
+    let most = if has_reasons { 0 } else { u64::MAX };
+    let claim = |spot| ledger.claim_where(spot, &SIGNATURE, most, is_unicast);
+    let losses: Vec<_> =
+        view.namespace_spots().filter_map(claim).flat_map(Loss::by_device).collect();
+    for loss in losses {
         let is_metered = loss
             .has_site(|site| site.reason.as_deref().is_some_and(|name| name.ends_with("METER")));
         let finding = ledger.book(RULE.cause, &loss);
@@ -74,7 +74,7 @@ fn cases() -> Cases {
             (Scene::counters().ovs("flow_drops", 30), Some(30)),
         ],
         near_miss: vec![
-            traced().multicast(),
+            traced().multicast().ovs("flow_drops", 30),
             Scene::counters().ovs("hit", 500).ovs("flow_drops", 0),
         ],
     }

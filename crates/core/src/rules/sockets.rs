@@ -34,6 +34,20 @@ fn dropped(socket: &SocketView) -> u64 {
     socket.drops.map_or(0, |drops| drops.value())
 }
 
+/// The queue of a socket that tells neither its drops nor its limit, as in `/proc/net/tcp`.
+fn bare_queue(socket: &SocketView) -> Option<u64> {
+    socket.facts.queued.filter(|_| socket.drops.is_none() && socket.facts.limit.is_none())
+}
+
+/// Among sockets that tell only their queues, the one whose queue dwarfs the others.
+fn by_far_the_longest(sockets: &[&SocketView], candidates: &[usize]) -> Option<usize> {
+    let queues = candidates.iter().map(|&index| Some((bare_queue(sockets[index])?, index)));
+    let mut queues: Vec<_> = queues.collect::<Option<_>>()?;
+    queues.sort_unstable();
+    let (longest, index) = queues.pop()?;
+    queues.last().is_none_or(|(next, _)| longest / 4 > *next).then_some(index)
+}
+
 /// Claims a signature; where the input has none of its counters, the sockets' own drops stand in.
 pub fn claim<'a>(
     view: &View<'a>,
@@ -83,9 +97,14 @@ pub fn share_out<'a>(view: &'a View<'a>, loss: Loss<'a>, kind: SocketKind) -> Ve
                 (0..sockets.len()).filter(|&index| is_on(port, sockets[index])).collect()
             }
             None => (0..sockets.len())
-                .filter(|&index| dropped(sockets[index]) > 0 || is_full(&sockets[index].facts))
+                .filter(|&index| {
+                    let socket = sockets[index];
+                    dropped(socket) > 0 || is_full(&socket.facts) || bare_queue(socket) > Some(0)
+                })
                 .collect(),
         };
+        let candidates =
+            by_far_the_longest(&sockets, &candidates).map_or(candidates, |it| vec![it]);
         if key.is_none() || candidates.len() > 1 {
             for &index in &candidates {
                 let own = dropped(sockets[index]).saturating_sub(known[index].loss.packets);
@@ -164,6 +183,14 @@ impl<'a> Share<'a> {
         finding.path = view.lost_after(loss.spot, self.label().unwrap_or("socket".to_owned()));
         finding.path.extend(self.owner().map(|owner| Stage::passed(&owner.name)));
         finding.evidence.splice(..0, self.queue_evidence());
+        if let Some(socket) = &self.socket
+            && (socket.drops, socket.limit) == (None, None)
+            && self.loss.traced.is_empty()
+        {
+            finding.note(
+                "This socket was chosen for its long queue: its own drops could not be read.",
+            );
+        }
         if self.label().is_none() {
             finding.next_step(
                 "Find the socket while it drops: its d figure rises.",

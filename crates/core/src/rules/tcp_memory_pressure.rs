@@ -31,6 +31,34 @@ pub(super) const NO_MEMORY: Signature = Signature {
     hints: &[],
 };
 
+/// Newer kernels close the window of a socket that got no memory, and drop what follows for that.
+const CLOSED_WINDOW: Signature = Signature {
+    sites: &[Site::reason("TCP_ZEROWINDOW")],
+    shared_sites: NO_MEMORY.shared_sites,
+    counters: &[Protocol("TcpExtTCPZeroWindowDrop")],
+    hints: &[],
+};
+
+fn claim<'a>(view: &View, ledger: &mut Ledger<'a>, spot: Spot) -> Option<Loss<'a>> {
+    let mut loss = ledger.claim(spot, &NO_MEMORY)?;
+    let is_same_socket = |drops: &TracedDrops| {
+        loss.has_site(|site| (site.socket, site.port) == (drops.site.socket, drops.site.port))
+    };
+    let elsewhere = view.drops.iter().filter(|drops| {
+        drops.spot.netns == spot.netns
+            && Site::any_matches(CLOSED_WINDOW.sites, drops.site)
+            && !is_same_socket(drops)
+    });
+    let most = elsewhere.fold(ledger.balance(spot, CLOSED_WINDOW.counters[0]), |left, drops| {
+        left.saturating_sub(drops.events)
+    });
+    if let Some(later) = ledger.claim_where(spot, &CLOSED_WINDOW, most, is_same_socket) {
+        loss.counters.extend(later.counters.clone());
+        loss.absorb(later);
+    }
+    Some(loss)
+}
+
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let limits: Vec<u64> = view
         .sysctl(view.nowhere(), SETTING)
@@ -71,7 +99,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         );
     };
     for spot in view.namespace_spots() {
-        let Some(loss) = ledger.claim(spot, &NO_MEMORY) else { continue };
+        let Some(loss) = claim(view, ledger, spot) else { continue };
         let finding = ledger.book(RULE.cause, &loss);
         finding.confidence = if usage.is_some() || !logged.is_empty() {
             Confidence::Confirmed
@@ -108,6 +136,15 @@ fn cases() -> Cases {
                     .protocol("TcpExtTCPMemoryPressures", 1)
                     .protocol("TcpExtTCPRcvQDrop", 17),
                 Some(17),
+            ),
+            (
+                Scene::traced()
+                    .protocol("TcpExtTCPMemoryPressures", 1)
+                    .protocol("TcpExtTCPRcvQDrop", 17)
+                    .protocol("TcpExtTCPZeroWindowDrop", 20)
+                    .drops("PROTO_MEM", "tcp_data_queue", 17)
+                    .drops("TCP_ZEROWINDOW", "tcp_data_queue", 20),
+                Some(37),
             ),
             (Scene::pasted().log("TCP: out of memory -- consider tuning tcp_mem"), None),
         ],

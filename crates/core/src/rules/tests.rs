@@ -236,3 +236,23 @@ proptest! {
         prop_assert_eq!(found.iter().filter_map(|loss| loss.1).sum::<u64>(), lost.iter().sum::<u64>());
     }
 }
+
+#[test]
+fn without_its_drops_a_listener_is_named_only_if_its_queue_stands_out() {
+    let named = |queues: [u64; 2]| {
+        let scene =
+            Scene::counters().protocol("TcpExtListenOverflows", 18).namespace(|namespace| {
+                namespace.sockets.extend([80, 443].into_iter().zip(queues).map(
+                    |(port, queued)| Socket {
+                        kind: SocketKind::TcpListener,
+                        local: Some(([0, 0, 0, 0], port).into()),
+                        queued: Some(queued),
+                        ..Socket::default()
+                    },
+                ));
+            });
+        only_finding(scene).place.socket
+    };
+    assert_eq!(named([2, 129]).as_deref(), Some("tcp 0.0.0.0:443"));
+    assert_eq!(named([100, 129]), None);
+}

@@ -44,6 +44,12 @@ fn shaped(client: &Port, shaper: &Port, server: &Port) -> Flows {
     Ok(vec![Flow::new(Expected::at_device(Cause::QdiscDrop, shaper), send, receive)])
 }
 
+pub fn netem(site: &mut Site) -> Flows {
+    let Link { near, far } = site.link(Family::V4)?;
+    near.netns.run(&format!("tc qdisc add dev {} root netem loss 30%", near.device))?;
+    Ok(vec![Flow::udp(Expected::at_device(Cause::QdiscDrop, &near), &near.netns, &far, 300, 100)?])
+}
+
 pub fn bpf(site: &mut Site, hook: Hook) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     far.netns.enter(|| rig::drop_everything(&far.device, hook))?;

@@ -7,6 +7,7 @@ mod healthy;
 mod host_wide;
 mod ip;
 mod link;
+mod ovs;
 mod tap;
 mod tap_race;
 mod tap_reader;
@@ -64,6 +65,7 @@ pub static FAULTS: &[Fault] = &[
     host_wide("softnet-backlog-full", "bursts of 40 into a CPU backlog of 10", host_wide::softnet_backlog),
     fault("qdisc-drop", "a sender outruns its tbf qdisc", link::qdisc_at_sender),
     fault("qdisc-drop-forwarded", "a router's tbf qdisc overflows", link::qdisc_at_router),
+    fault("qdisc-drop-netem", "a netem qdisc that was left behind loses 30%", link::netem),
     fault("bpf-program-drop", "a tc ingress program drops everything", |site| link::bpf(site, Hook::TcIngress)),
     fault("bpf-program-drop-xdp", "an XDP program in the driver drops everything", |site| link::bpf(site, Hook::Xdp)),
     fault("bpf-program-drop-xdp-generic", "the same in generic XDP, which has no counter", |site| link::bpf(site, Hook::GenericXdp)),
@@ -80,6 +82,8 @@ pub static FAULTS: &[Fault] = &[
     host_wide("tap-phantom-full", "two CPUs feed a macvtap with the race of Linux 4.15", tap_race::racy),
     fault("bridge-drop", "frames arrive on a port that is not forwarding", link::bridge_port_not_forwarding),
     fault("bridge-drop-isolated", "frames between two isolated bridge ports", link::bridge_ports_isolated),
+    host_wide("ovs-upcall-lost", "Open vSwitch's daemon does not read its upcalls", ovs::upcall_lost),
+    host_wide("ovs-flow-drop", "an Open vSwitch flow without an action", ovs::flow_drop),
     host_wide("tunnel-gro-merge", "a router merges Geneve packets; harmless on a fixed kernel", tunnel::gro_merge),
     fault("tunnel-checksum-offload", "VXLAN frames with a bad outer checksum", checksum::vxlan),
     fault("mtu-exceeded", "too big to forward, and DF is set", |site| ip::too_big(site, V4)),
@@ -101,6 +105,9 @@ pub static FAULTS: &[Fault] = &[
     fault("firewall-drop", "an nftables rule without a counter", firewall::nft_rule),
     fault("firewall-drop-policy", "an nftables chain whose policy is drop", firewall::nft_policy),
     fault("firewall-drop-iptables", "an iptables-legacy rule", firewall::legacy_rule),
+    fault("firewall-drop-iptables-nft", "an iptables-nft rule and policy", |site| firewall::rule_and_policy(site, "iptables-nft", V4)),
+    fault("firewall-drop-iptables-ipv6", "the same with ip6tables-legacy", |site| firewall::rule_and_policy(site, "ip6tables-legacy", V6)),
+    fault("firewall-drop-several", "four nftables rules among decoys, sets and maps", firewall::several_rules),
     fault("conntrack-table-full", "new flows meet a table full of live ones", conntrack::table_full),
     fault("conntrack-table-full-closed", "new flows meet a table full of closed connections", conntrack::full_of_closed),
     fault("conntrack-table-full-nftables", "a full table and an nftables rule together", |site| together(site, &[firewall::nft_rule, conntrack::table_full])),

@@ -11,6 +11,7 @@ mod discovery;
 mod driver;
 mod ethtool;
 mod files;
+mod firewall;
 mod gaps;
 mod host;
 mod kmsg;
@@ -21,6 +22,7 @@ mod mounts;
 mod names;
 mod namespace;
 mod neighbours;
+mod ovs;
 mod owners;
 mod peers;
 mod place;
@@ -71,6 +73,7 @@ pub struct Collector {
     owners: Owners,
     log: KernelLog,
     censuses: census::Schedule,
+    firewalls: firewall::Firewalls,
     machine: machine::MachineReader,
 }
 
@@ -97,6 +100,7 @@ impl Collector {
             owners: Owners::default(),
             log: KernelLog::open(),
             censuses: census::Schedule::default(),
+            firewalls: Default::default(),
             machine: Default::default(),
         })
     }
@@ -143,7 +147,7 @@ impl Collector {
         }
         let keep = |socket: &Socket| match inode {
             Some(_) => socket.inode == inode,
-            None => socket.kind != SocketKind::Tcp || socket.drops.unwrap_or(0) > 0,
+            None => socket.kind != SocketKind::Tcp || socket.drops.or(socket.queued) > Some(0),
         };
         let found = self.visit(netns, |reach| {
             let tables = match &reach {

@@ -13,19 +13,21 @@ pub enum Module {
     TcpDiag,
     UdpDiag,
     ConntrackNetlink,
+    Nftables,
 }
 
 static HAS_MODULES: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/modules").exists());
 static BUILT_IN: LazyLock<Vec<Module>> = LazyLock::new(built_in);
 
 impl Module {
-    const ALL: [Self; 3] = [Self::TcpDiag, Self::UdpDiag, Self::ConntrackNetlink];
+    const ALL: [Self; 4] = [Self::TcpDiag, Self::UdpDiag, Self::ConntrackNetlink, Self::Nftables];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::TcpDiag => "tcp_diag",
             Self::UdpDiag => "udp_diag",
             Self::ConntrackNetlink => "nf_conntrack_netlink",
+            Self::Nftables => "nf_tables",
         }
     }
 
@@ -46,6 +48,7 @@ impl Module {
             Self::TcpDiag => " tcp_diag_dump",
             Self::UdpDiag => " udp_diag_dump",
             Self::ConntrackNetlink => " ctnetlink_stat_ct_cpu",
+            Self::Nftables => " nf_tables_getrule",
         }
     }
 }

@@ -17,7 +17,7 @@ use super::owners::Held;
 use super::peers::Peers;
 use super::place::{Place, Places};
 use super::sockets::{self, SocketTables};
-use super::{Depth, conntrack, files, neighbours, protocols, qdiscs, queues, sysctls, taps};
+use super::{Depth, conntrack, files, neighbours, ovs, protocols, qdiscs, queues, sysctls, taps};
 use crate::netlink::Netlink;
 
 /// How long slow-changing facts are taken from memory.
@@ -51,6 +51,7 @@ pub struct NamespaceReader {
     sysctls: Settings,
     devices: HashMap<u32, KnownDevice>,
     peers: Peers,
+    ovs: ovs::Datapaths,
     /// For each kind, the namespace's drop total when last listed, and the sockets with drops.
     sockets: HashMap<SocketKind, (u64, Vec<Socket>)>,
     unresolved: (u64, Vec<Neighbour>),
@@ -77,6 +78,10 @@ impl NamespaceReader {
         namespace.protocols =
             round.gaps.check("protocol counters", protocols::read(net)).unwrap_or_default();
         namespace.conntrack = conntrack::read(round.conntrack, round.gaps);
+        if links.iter().flatten().any(|link| link.device.kind.as_deref() == Some("openvswitch")) {
+            let read = self.ovs.read(round.depth, round.gaps);
+            namespace.ovs = round.gaps.check("Open vSwitch", read).unwrap_or_default();
+        }
         self.add_sockets(&mut namespace, net, true, thorough, round);
 
         if thorough {

@@ -14,6 +14,8 @@ use crate::netlink::{Bytes, Netlink, Request};
 
 pub const KINDS: [SocketKind; 3] = [SocketKind::Udp, SocketKind::TcpListener, SocketKind::Tcp];
 
+const FULLEST_CONNECTIONS: usize = 8;
+const MOST_LINES: usize = 100_000;
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const REQUEST_LENGTH: usize = 56;
 const REPLY_LENGTH: usize = 72;
@@ -82,6 +84,7 @@ impl<'a> SocketTables<'a> {
             port.is_none_or(|port| socket.local.is_some_and(|local| local.port() == port))
                 && keep(socket)
         };
+        let is_wanted = gaps.is_some() || port.is_some();
         let mut sockets = Vec::new();
         for (family, table) in [libc::AF_INET, libc::AF_INET6].into_iter().zip(tables) {
             if self.unused.iter().any(|unused| unused == table) {
@@ -100,7 +103,9 @@ impl<'a> SocketTables<'a> {
             match listed {
                 Ok(listed) => sockets.extend(listed),
                 Err(needs) => {
-                    let Some(listed) = self.read_table(table, kind, keep)? else { continue };
+                    let Some(listed) = self.read_table(table, kind, keep, is_wanted)? else {
+                        continue;
+                    };
                     sockets.extend(listed);
                     if let Some(gaps) = &mut gaps {
                         gaps.add(details, needs);
@@ -111,30 +116,39 @@ impl<'a> SocketTables<'a> {
         Ok(sockets)
     }
 
-    /// `None` when the kernel lacks the protocol.
+    /// `None` when the kernel lacks the protocol. Connections are many and slow to list, and show
+    /// no drops: only `with_connections`, and only those with the longest queues.
     fn read_table(
         &self,
         table: &str,
         kind: SocketKind,
         keep: impl Fn(&Socket) -> bool,
+        with_connections: bool,
     ) -> io::Result<Option<Vec<Socket>>> {
+        if kind == SocketKind::Tcp && !with_connections {
+            return Ok(Some(Vec::new()));
+        }
         let file = match File::open(self.net.join(table.to_ascii_lowercase())) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             other => other?,
         };
         let mut sockets = Vec::new();
-        for line in BufReader::new(file).lines().skip(1) {
+        for line in BufReader::new(file).lines().skip(1).take(MOST_LINES) {
             let parsed = match kind {
                 SocketKind::Udp => procfs::udp_line(&line?, "/proc/net/udp"),
                 SocketKind::TcpListener => procfs::tcp_listener_line(&line?, "/proc/net/tcp"),
-                SocketKind::Tcp => None,
+                SocketKind::Tcp => procfs::tcp_connection_line(&line?, "/proc/net/tcp"),
             };
             match parsed {
                 Some(socket) => sockets.extend(Some(socket).filter(&keep)),
-                None if kind == SocketKind::Udp => {}
-                // Listeners come first; the connections after them are many, and show no drops.
-                None => break,
+                // Listeners come first.
+                None if kind == SocketKind::TcpListener => break,
+                None => {}
             }
+        }
+        if kind == SocketKind::Tcp {
+            sockets.sort_by_key(|socket| std::cmp::Reverse(socket.queued));
+            sockets.truncate(FULLEST_CONNECTIONS);
         }
         Ok(Some(sockets))
     }

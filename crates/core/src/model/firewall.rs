@@ -1,0 +1,99 @@
+//! The firewall rules that may be behind drops. The ruleset itself is never recorded.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{DropSite, Flow, NetnsId};
+
+/// Stays the same for as long as a rule does, wherever it moves in its chain.
+pub type RuleId = u64;
+
+/// What one reading of a namespace's ruleset added to those before it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Firewall {
+    pub netns: NetnsId,
+    /// Those whose counters rose, and those that `suspects` names.
+    pub rules: Vec<DropRule>,
+    pub suspects: Vec<Suspects>,
+}
+
+/// A rule that drops or rejects, or a chain's policy of dropping.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct DropRule {
+    pub id: RuleId,
+    /// `nft inet filter input handle 7`, `iptables-legacy filter INPUT policy`.
+    pub name: String,
+    /// What it matches, as far as that is understood, and what it does.
+    pub text: String,
+    /// The command that lists its chain.
+    pub listing: String,
+    /// The rise of its counter since the reading before. Unset without either.
+    pub packets: Option<u64>,
+    /// It matches only packets that conntrack found invalid.
+    pub only_invalid: bool,
+    /// A traced packet that it can have dropped.
+    pub example: Option<Flow>,
+}
+
+/// The rules that could have made the traced drops at one site.
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Suspects {
+    pub site: DropSite,
+    /// For any packet of the site's device and protocol. Unset if they are too many to list.
+    pub of_any: Option<BTreeSet<RuleId>>,
+    /// For the example packets, under the same limit.
+    pub of_examples: Option<BTreeSet<RuleId>>,
+}
+
+impl Firewall {
+    /// Adds a later reading to the sum, by namespace, of those before it.
+    pub fn add_to(self, sums: &mut BTreeMap<NetnsId, Firewall>) {
+        let sum = sums.entry(self.netns).or_default();
+        sum.netns = self.netns;
+        // The sum's lists are kept sorted.
+        for rule in self.rules {
+            match sum.rules.binary_search_by_key(&rule.id, |known| known.id) {
+                Err(index) => sum.rules.insert(index, rule),
+                Ok(index) => {
+                    let known = &mut sum.rules[index];
+                    let packets = known.packets.zip(rule.packets).map(|(a, b)| a.saturating_add(b));
+                    *known = DropRule { packets, example: rule.example.or(known.example), ..rule };
+                }
+            }
+        }
+        for found in self.suspects {
+            match sum.suspects.binary_search_by(|known| known.site.cmp(&found.site)) {
+                Err(index) => sum.suspects.insert(index, found),
+                Ok(index) => {
+                    let known = &mut sum.suspects[index];
+                    unite(&mut known.of_any, found.of_any);
+                    unite(&mut known.of_examples, found.of_examples);
+                }
+            }
+        }
+    }
+}
+
+fn unite(known: &mut Option<BTreeSet<RuleId>>, more: Option<BTreeSet<RuleId>>) {
+    match (known.as_mut(), more) {
+        (Some(known), Some(more)) => known.extend(more),
+        _ => *known = None,
+    }
+}
+
+impl DropSite {
+    /// A netfilter hook dropped it: a rule, or conntrack, NAT or the like.
+    pub fn is_in_netfilter(&self) -> bool {
+        match &self.reason {
+            Some(reason) => reason == "NETFILTER_DROP",
+            None => self.function.starts_with("nf_hook_slow") || self.function == "nft_do_chain",
+        }
+    }
+}
