@@ -9,7 +9,7 @@ status=0
 
 check() {
     local started=$SECONDS output
-    if output=$("$@" 2>&1); then
+    if output=$("$@" 2>&1 </dev/null); then
         printf 'ok     %3d s  %s\n' $((SECONDS - started)) "${*##*/}"
     else
         printf 'FAILED %3d s  %s\n%s\n' $((SECONDS - started)) "${*##*/}" "$output"
