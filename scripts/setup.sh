@@ -28,6 +28,10 @@ ifconfig     net-tools       net-tools
 sos          sosreport       sos
 xz           xz-utils        xz
 chromium     chromium        chromium
+openssl      openssl         openssl
+promtool     prometheus      golang-github-prometheus
+script       bsdutils        util-linux-script
+setpriv      util-linux      util-linux
 '
 needs[lint]='
 shellcheck   shellcheck      ShellCheck
@@ -42,6 +46,8 @@ xz           xz-utils        xz
 '
 needs[bench]='
 bpftrace     bpftrace        bpftrace
+curl         curl            curl
+prometheus-node-exporter prometheus-node-exporter node-exporter
 jq           jq              jq
 /usr/bin/time time           time
 tcptrace     tcptrace        tcptrace

@@ -113,7 +113,7 @@ pub struct Agent {
     unannounced: Vec<Incident>,
     /// Changes since the agent last ran, for the first tick.
     changes: Vec<SettingChange>,
-    live: Arc<Live>,
+    pub live: Arc<Live>,
     depth: Depth,
     last_us: u64,
     last_full_us: u64,

@@ -15,6 +15,8 @@ mod metrics;
 mod notify;
 mod recorder;
 mod routes;
+#[cfg(test)]
+mod tests;
 pub mod time;
 pub mod watch;
 

@@ -46,7 +46,10 @@ impl Totals {
             let mut examples = std::mem::take(&mut sum.examples);
             let room = EXAMPLES_KEPT.saturating_sub(examples.len());
             examples.extend(tally.examples.iter().take(room).cloned());
+            let mut ring = sum.ring.take();
+            tally.ring.iter().for_each(|more| ring.get_or_insert_default().add(more));
             *sum = Tally {
+                ring,
                 events: sum.events.saturating_add(tally.events),
                 packets: sum.packets.saturating_add(tally.packets),
                 largest_burst: sum.largest_burst.max(Some(tally.packets)),

@@ -56,7 +56,7 @@ impl Replay {
     }
 
     pub fn take(&mut self, record: Record) {
-        if let Some(opening) = record.opening {
+        if let Some(opening) = record.opening.filter(|_| record.end_us <= self.query.until) {
             if self.opening.as_ref().is_some_and(|old| old.recording != opening.recording) {
                 self.end_part();
                 self.totals = Totals::default();
@@ -70,7 +70,7 @@ impl Replay {
         if record.end_us > self.query.until {
             return;
         } else if record.end_us <= self.query.since {
-            // Traffic that was held back comes late, and must not disturb what is summed already.
+            // After a clock was set back, this must not disturb what is summed already.
             return if self.span.is_none() {
                 self.totals.pass_over(record.activity)
             } else {

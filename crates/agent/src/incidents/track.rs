@@ -85,7 +85,10 @@ impl Track {
         let usual =
             (self.mean * SURGE_FACTOR).max(self.mean + SURGE_DEVIATIONS * self.variance.sqrt());
         let factor = if site.cause.may_be_intended() { INTENDED_FACTOR } else { 1.0 };
-        usual.max(self.mean * factor).max(least as f64 * factor)
+        // A trickle has its bunches, which are no new incident.
+        let is_trickling = self.incident().is_some_and(|incident| incident.kind == Kind::Trickle);
+        let least = least as f64 * if is_trickling { SURGE_FACTOR } else { factor };
+        usual.max(self.mean * factor).max(least)
     }
 
     fn is_learning(&self, site: &Site) -> bool {
@@ -145,7 +148,7 @@ impl Track {
             if has_settled || now_us.abs_diff(open.incident.end_us()) >= quiet {
                 self.close(steps);
             }
-        } else if packets > 0 && !site.cause.may_be_intended() {
+        } else if packets > 0 && !site.cause.may_be_intended() && self.mean < least as f64 {
             self.drips.push_back((self.last_loss_us, packets));
             if self.drips.len() >= TRICKLE_MINUTES {
                 let drips = std::mem::take(&mut self.drips);

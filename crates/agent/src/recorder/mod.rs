@@ -5,8 +5,6 @@
 
 pub mod folder;
 pub mod segment;
-#[cfg(test)]
-mod tests;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -111,7 +109,7 @@ impl Recorder {
         if let Some((file, writer)) = &self.segment {
             let is_current = (file.start_us..file.start_us + longest).contains(&now_us);
             let goes_on = match writer.unwritten.len() {
-                0 => is_current && writer.written < largest,
+                0 => is_current && writer.written < largest && !writer.was_disturbed(),
                 waiting => waiting < MOST_UNWRITTEN,
             };
             if goes_on {

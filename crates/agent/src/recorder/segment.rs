@@ -5,7 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use super::Record;
@@ -57,6 +57,12 @@ impl Writer {
         self.file.insert(file).write_all_at(&self.unwritten, self.written)?;
         self.written += std::mem::take(&mut self.unwritten).len() as u64;
         Ok(())
+    }
+
+    /// Whether someone has deleted the file or changed its length.
+    pub fn was_disturbed(&self) -> bool {
+        let found = self.file.as_ref().and_then(|file| file.metadata().ok());
+        found.is_some_and(|found| found.nlink() == 0 || found.len() != self.written)
     }
 
     pub fn sync(&self) -> io::Result<()> {

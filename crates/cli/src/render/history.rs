@@ -1,6 +1,6 @@
 //! A past window: its timeline, incidents and changes.
 
-use dropsleuth_agent::history::History;
+use dropsleuth_agent::history::{History, Window};
 use dropsleuth_agent::incidents::Incident;
 use dropsleuth_agent::time::{self, SECOND};
 use dropsleuth_core::report::Cause;
@@ -31,15 +31,25 @@ fn length(incident: &Incident) -> String {
     if incident.ongoing { format!("{span}, open") } else { span }
 }
 
-/// A small bar chart of at most `width` characters.
-pub fn spark(values: &[u64], width: usize) -> String {
+/// A small bar chart of at most `width` characters, blank where nothing is on record.
+pub fn spark(values: &[u64], window: &Window, width: usize) -> String {
     const BARS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let width = width.min(values.len());
-    let part =
-        |index: usize| &values[index * values.len() / width..(index + 1) * values.len() / width];
-    let sums: Vec<f64> = (0..width).map(|it| part(it).iter().map(|&n| n as f64).sum()).collect();
-    let most = sums.iter().copied().fold(1.0, f64::max);
-    sums.iter().map(|sum| BARS[(sum / most * 8.0).ceil() as usize]).collect()
+    let edge = |index: usize| index * values.len() / width;
+    let sum = |index| values[edge(index)..edge(index + 1)].iter().map(|&n| n as f64).sum::<f64>();
+    let most = (0..width).map(sum).fold(1.0, f64::max);
+    let time = |index| {
+        let unix_s = window.first_step_unix_s + edge(index) as f64 * window.step_s;
+        unix_s.max(window.since_unix_s).min(window.until_unix_s)
+    };
+    let is_gap = |index| {
+        window.gaps_unix_s.iter().any(|gap| gap.0 <= time(index) && time(index + 1) <= gap.1)
+    };
+    let bar = |index| match (sum(index) / most * 8.0).ceil() as usize {
+        0 if is_gap(index) => ' ',
+        height => BARS[height],
+    };
+    (0..width).map(bar).collect()
 }
 
 impl Past<'_> {
@@ -81,7 +91,7 @@ impl Past<'_> {
                     @for incident in incidents { tr {
                         td.time { (when(incident.start_unix_s)) }
                         td.time { (length(incident)) }
-                        td { (incident.kind.name()) }
+                        td.time { (incident.kind.name()) }
                         td { (incident.summary()) }
                     } }
                 }
@@ -134,7 +144,11 @@ impl Section for Past<'_> {
             out.table(
                 &columns,
                 rows.map(|it| {
-                    vec![spark(&it.packets, SPARK_WIDTH), number(it.total()), it.site.to_string()]
+                    vec![
+                        spark(&it.packets, &self.history.window, SPARK_WIDTH),
+                        number(it.total()),
+                        it.site.to_string(),
+                    ]
                 }),
             );
         }
@@ -167,6 +181,23 @@ impl Section for Past<'_> {
     }
 }
 
+/// A window without its timeline, for a page that shows that elsewhere.
+struct Events<'a>(Past<'a>);
+
+impl Section for Events<'_> {
+    fn json(&self) -> Vec<(&'static str, Value)> {
+        self.0.json()
+    }
+
+    fn text(&self, out: &mut Terminal) {
+        self.0.text(out);
+    }
+
+    fn html(&self) -> Markup {
+        self.0.events()
+    }
+}
+
 /// The agent's own page: the timeline comes first, with links to other windows.
 pub fn live_page(history: &History) -> String {
     let past = Past { history, all: true };
@@ -183,7 +214,6 @@ pub fn live_page(history: &History) -> String {
             a href={ "api/v1/report?since=" (span.round()) "s" } { "JSON" }
         }
         section { (past.timeline()) }
-        section { (past.events()) }
     };
-    html::report_page_after(lead, &history.report, &[]).into_string()
+    html::report_page_after(lead, &history.report, &[&Events(past)]).into_string()
 }

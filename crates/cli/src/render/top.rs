@@ -38,7 +38,7 @@ pub fn frame(
             if chosen == Some(index) { ">" } else { "" }.to_owned(),
             rate(series, window.step_s),
             number(series.total()),
-            spark(&series.packets, SPARK_WIDTH),
+            spark(&series.packets, window, SPARK_WIDTH),
             series.site.cause.to_string(),
             series.site.place(),
         ]
