@@ -82,7 +82,7 @@ fn a_real_sosreport_shows_the_fault_in_its_namespace() {
     let folder = tempfile::tempdir().unwrap();
     // Run inside one of the lab's namespaces, so that sos reads no device of the host.
     let sos = r#"ip netns exec "$DROPSLEUTH_LAB_CLIENT" /usr/bin/python3 /usr/bin/sos report --batch --quiet --tmp-dir "$0" \
-        --only-plugins networking -k "networking.namespace_pattern=$DROPSLEUTH_LAB_SERVER" >&2"#;
+        --only-plugins networking -k "networking.namespace_pattern=$DROPSLEUTH_LAB_SERVER*" >&2"#;
     let faults =
         ["lab", "run", "several", "--json", "--", "sh", "-c", sos, folder.path().to_str().unwrap()];
     let live = dropsleuth(faults).expect_status(0).report();

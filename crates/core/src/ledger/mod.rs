@@ -48,6 +48,9 @@ pub struct Ledger<'a> {
     view: &'a View<'a>,
     /// Traced drops that nobody has claimed yet, by namespace.
     unclaimed: Vec<Vec<TracedDrops<'a>>>,
+    /// By namespace, the devices with drops or errors: all, and the stacked ones. Most have none,
+    /// and every booking looks through them.
+    dropping: Vec<[Vec<Spot>; 2]>,
     debits: HashMap<(Spot, Counter), u64>,
     findings: Vec<Finding>,
     notes: Vec<String>,
@@ -60,7 +63,20 @@ impl<'a> Ledger<'a> {
         for drops in &view.drops {
             unclaimed[drops.spot.netns].push(drops.clone());
         }
+        let dropping = |namespace: Spot| {
+            [Reach::Here, Reach::Stacked].map(|reach| {
+                let devices =
+                    view.devices_in(namespace).filter(|(_, device)| reach.covers(&device.facts));
+                let has_moved = |spot: &Spot| {
+                    overlaps::SUMMED_BY_BONDS.iter().any(|counter| {
+                        counter.change(view, *spot).is_some_and(|change| change.value() > 0)
+                    })
+                };
+                devices.map(|(spot, _)| spot).filter(has_moved).collect()
+            })
+        };
         let mut ledger = Self {
+            dropping: view.namespace_spots().map(dropping).collect(),
             view,
             unclaimed,
             debits: HashMap::new(),
@@ -256,8 +272,12 @@ impl<'a> Ledger<'a> {
         if !counter.is_per_device() {
             return namespaces;
         }
-        let devices = namespaces.into_iter().flat_map(|namespace| view.devices_in(namespace));
-        devices.filter(|(_, device)| reach.covers(&device.facts)).map(|(spot, _)| spot).collect()
+        let dropping = namespaces.into_iter().flat_map(|namespace| {
+            &self.dropping[namespace.netns][usize::from(reach == Reach::Stacked)]
+        });
+        let covered =
+            |spot: &Spot| view.device(*spot).is_some_and(|device| reach.covers(&device.facts));
+        dropping.copied().filter(covered).collect()
     }
 
     pub fn set_aside(&mut self, what: &'static str, packets: u64) {

@@ -139,7 +139,8 @@ fn is_idle_chatter(view: &View, spot: Spot, counter: Counter) -> bool {
 }
 
 fn advise(view: &View, spot: Spot, finding: &mut Finding) {
-    if !view.is_traced() {
+    // The warning about a total has said this already.
+    if !view.is_traced() && finding.next_steps.is_empty() {
         finding.next_step(
             "Trace the drops on that host, as root, while it happens.",
             "sudo dropsleuth diagnose".to_owned(),

@@ -73,6 +73,8 @@ pub struct Facts {
     pub interrupts: BTreeMap<u16, (String, Vec<u64>)>,
     /// The index of each site's tally in the skeleton.
     pub sites: HashMap<DropSite, usize>,
+    /// By namespace and device: the name of the namespace that its peer is in.
+    pub peer_netns: HashMap<(usize, String), String>,
     pub netns: usize,
     namespaces: HashMap<Option<String>, usize>,
     devices: HashMap<(usize, String), usize>,

@@ -29,7 +29,7 @@ pub fn complete(facts: &mut Facts, snapshots: &mut [Snapshot]) {
     {
         (device.link, device.master) = (None, None);
     }
-    connect_peers(&mut first.namespaces);
+    connect_peers(facts, &mut first.namespaces);
     for namespace in &mut first.namespaces {
         for device in namespace.devices.iter_mut().filter(|device| device.kind.is_none()) {
             device.kind = kind_of(device).map(str::to_owned);
@@ -83,40 +83,45 @@ fn kind_of(device: &Device) -> Option<&'static str> {
 }
 
 /// Two devices that name each other, by name or by index, are a veth pair.
-fn connect_peers(namespaces: &mut [Namespace]) {
-    let mut ends = HashMap::new();
-    for namespace in namespaces.iter() {
-        for device in &namespace.devices {
-            let Some(link) = &device.link else { continue };
-            let ids = |own: Option<u32>, other: Option<u32>| {
-                own.zip(other).map(|(own, other)| (own.to_string(), other.to_string(), None))
-            };
-            let key = ids(device.ifindex, link.ifindex).or(link
-                .name
-                .clone()
-                .map(|other| (device.name.clone(), other, Some(namespace.id))));
-            ends.extend(key.map(|key| (key, (namespace.id, device.name.clone()))));
+fn connect_peers(facts: &Facts, namespaces: &mut [Namespace]) {
+    // What an end is called by, what it calls the other by, and the namespace in which names hold.
+    let key = |netns: usize, device: &Device| {
+        let link = device.link.as_ref()?;
+        let by_index = device
+            .ifindex
+            .zip(link.ifindex)
+            .map(|(own, other)| (own.to_string(), other.to_string(), None));
+        by_index.or(link.name.clone().map(|other| (device.name.clone(), other, Some(netns))))
+    };
+    let mut ends: HashMap<_, Vec<(usize, usize)>> = HashMap::new();
+    for (netns, namespace) in namespaces.iter().enumerate() {
+        for (index, device) in namespace.devices.iter().enumerate() {
+            key(netns, device)
+                .into_iter()
+                .for_each(|key| ends.entry(key).or_default().push((netns, index)));
         }
     }
-    let peers: HashMap<_, _> = ends
-        .iter()
-        .filter_map(|((own, other, netns), end)| {
-            Some((
-                end,
-                ends.get(&(other.clone(), own.clone(), *netns)).filter(|peer| *peer != end)?,
-            ))
-        })
-        .collect();
-    for namespace in namespaces {
-        for device in &mut namespace.devices {
-            if let Some((netns, name)) = peers.get(&(namespace.id, device.name.clone())) {
-                device.kind.get_or_insert_with(|| "veth".to_owned());
-                device.link = Some(DeviceRef {
-                    netns: Some(*netns),
-                    name: Some(name.clone()),
-                    ..DeviceRef::default()
-                });
-            }
+    for ((own, other, scope), near_ends) in &ends {
+        let Some(far_ends) = ends.get(&(other.clone(), own.clone(), *scope)) else { continue };
+        for &(netns, index) in near_ends {
+            let told =
+                facts.peer_netns.get(&(netns, namespaces[netns].devices[index].name.clone()));
+            let may_be = |far: &&(usize, usize)| {
+                **far != (netns, index)
+                    && told
+                        .zip(namespaces[far.0].name.as_ref())
+                        .is_none_or(|(told, name)| told == name)
+            };
+            let [&(far_netns, far_index)] =
+                far_ends.iter().filter(may_be).take(2).collect::<Vec<_>>()[..]
+            else {
+                continue;
+            };
+            let name = Some(namespaces[far_netns].devices[far_index].name.clone());
+            let device = &mut namespaces[netns].devices[index];
+            device.kind.get_or_insert_with(|| "veth".to_owned());
+            device.link =
+                Some(DeviceRef { netns: Some(far_netns as u64), name, ..DeviceRef::default() });
         }
     }
 }

@@ -77,7 +77,12 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
             heading(reader, row, flags)?
         }
         [link, ..] if link.starts_with("link/") => {
-            reader.device_facts().mac = row.words.get(1).map(|mac| mac.to_string())
+            reader.device_facts().mac = row.words.get(1).map(|mac| mac.to_string());
+            let end = (reader.facts.netns, reader.device_facts().name.clone());
+            reader
+                .facts
+                .peer_netns
+                .extend(after(&row.words, "link-netns").map(|netns| (end, netns.to_owned())));
         }
         [kind, ..] if KINDS.contains(&kind) && reader.state.device.is_some() => {
             let device = reader.device_facts();

@@ -72,6 +72,8 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
         begin(reader, "iperf3").target = Some(target.trim_end_matches(',').to_owned());
     } else if row.text.starts_with('[') && words.contains(&"sec") {
         iperf_row(reader, row)?;
+    } else if matches!(row.text, "sender" | "receiver") {
+        only_if(is_running(reader, "iperf3"))?;
     } else if row.text.contains(" TEST from ") {
         begin(reader, "netperf").target = after(words, "to").map(str::to_owned);
     } else if !(starts_with_any(row.text, IPERF_LINES)
@@ -84,6 +86,7 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
 
 fn iperf_row(reader: &mut TextReader, row: &Row) -> Option<()> {
     let at = row.words.iter().position(|word| *word == "sec")?;
+    only_if(!row.words[at + 1..].contains(&"sec"))?;
     let [amount, unit, _, _, rest @ ..] = &row.words[at + 1..] else { return None };
     let bytes = scaled(&format!("{amount}{unit}"), 1024.0)?;
     let (start, stop) =
@@ -102,11 +105,16 @@ fn iperf_row(reader: &mut TextReader, row: &Row) -> Option<()> {
     let datagrams = joined.split(' ').find_map(|word| {
         word.split_once('/').and_then(|(lost, sent)| Some((integer(lost)?, integer(sent)?)))
     });
-    let retransmits = rest.first().and_then(|word| integer(word)).filter(|_| rest.len() > 1);
-    let is_summary = rest.contains(&"sender") || rest.contains(&"receiver");
+    // Its last word may have been wrapped away, but only a summary goes back to the start.
+    let spans_all = start.starts_with("0.0")
+        && seconds > 1.5
+        && (datagrams.is_some() || !measurement.intervals.is_empty());
+    let is_summary = spans_all || rest.contains(&"sender") || rest.contains(&"receiver");
+    let is_tcp = !rest.contains(&"ms") && (rest.len() > 1 || is_summary || bytes == 0);
+    let retransmits = rest.first().and_then(|word| integer(word)).filter(|_| is_tcp);
     match datagrams {
         // Each end prints a summary, and only the receiver's knows of loss.
-        Some((lost, sent)) if is_summary || start.starts_with("0.0") && seconds > 1.5 => {
+        Some((lost, sent)) if is_summary => {
             (measurement.lost, measurement.sent) =
                 (measurement.lost.max(Some(lost)), measurement.sent.max(Some(sent)));
         }
@@ -121,8 +129,6 @@ fn iperf_row(reader: &mut TextReader, row: &Row) -> Option<()> {
         }
         None if measurement.intervals.len() < MOST_INTERVALS => {
             let window = rest.get(1..3).and_then(|window| scaled(&window.concat(), 1024.0));
-            let retransmits = retransmits
-                .or(rest.first().and_then(|word| integer(word)).filter(|_| is_sum && bytes == 0));
             measurement.intervals.push(Interval { bytes, retransmits, window });
         }
         None => {}

@@ -3,6 +3,8 @@
 //! No rule on lengths alone can tell a wrapped line from a table's row, so each block is read in
 //! several ways, and the way that leaves the least unread wins.
 
+use std::cmp::Reverse;
+
 use super::command::{self, Command};
 use super::{Line, TextReader};
 
@@ -31,10 +33,13 @@ pub fn repair(lines: Vec<Line>, command: &Command) -> Vec<Line> {
             join_folded(block, &unread, own_widest),
             join_folded(block, &unread, own_widest.min(MAIL_WIDTH)),
         ];
-        let cost = |way: &Vec<Line>| -> usize {
+        let cost = |way: &Vec<Line>| {
             let unread =
                 way.iter().zip(unread_lines(way, command)).filter(|(_, is_unread)| *is_unread);
-            unread.map(|(line, _)| line.text.split_whitespace().map(str::len).sum::<usize>()).sum()
+            let letters: usize = unread
+                .map(|(line, _)| line.text.split_whitespace().map(str::len).sum::<usize>())
+                .sum();
+            (letters, Reverse(way.len()))
         };
         repaired.extend(ways.into_iter().min_by_key(cost).unwrap_or_default());
     }
