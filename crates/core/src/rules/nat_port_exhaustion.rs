@@ -69,7 +69,7 @@ fn claim<'a>(
     let found = stats.moved("found").filter(|_| stats.moved("searched").is_none())?;
     // A race sees free ports. Totals need a wider margin: on a busy NAT `found` grows all the time.
     let taken_per_failure = found.value() / stats.or_zero("insert_failed").max(1);
-    if taken_per_failure < if found.is_total() { 64 } else { 1 } {
+    if taken_per_failure < if found.is_total() { 4 } else { 1 } {
         return None;
     }
     Some((conntrack::claim_failed_inserts(view, ledger, spot)?, found))
