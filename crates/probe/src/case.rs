@@ -143,11 +143,15 @@ impl Case {
 
     /// A drop on a veth moves a counter at both of its ends, and only one end can tell why.
     fn forget_echoes(&mut self, report: &mut Report) {
+        // The two ends' counters need not agree to the last packet.
+        let is_about = |echo: Option<u64>, told: Option<u64>| {
+            echo.zip(told).is_some_and(|(echo, told)| (told - told / 10..=told).contains(&echo))
+        };
         let is_echo = |finding: &&Finding| {
             finding.cause == Cause::UnexplainedDrop
                 && report.losses().any(|other| {
                     other.cause != Cause::UnexplainedDrop
-                        && other.packets == finding.packets
+                        && is_about(finding.packets, other.packets)
                         && other.place.host == finding.place.host
                         && other.place.netns != finding.place.netns
                 })

@@ -95,6 +95,18 @@ fn both_ends_in_one_namespace_count_the_drops_once() {
 }
 
 #[test]
+fn a_drop_between_the_two_ends_of_a_veth_counts_once() {
+    needs_root!();
+    let star = Star::new(Family::V4, 1);
+    let far = Host { netns: star.router.clone(), address: "10.77.1.2:7007".to_owned() };
+    let _server = far.serve(TOKEN);
+    far.netns.ip("link set to0 mtu 1000").unwrap();
+    let line = format!("udp {} --size 1300 --rate 100 -d 1s --json", far.address);
+    let outcome = star.hosts[0].probe(TOKEN, &line);
+    assert_eq!(losses(&outcome), [(Cause::MtuExceeded, outcome.json()["probe"]["sent"].as_u64())]);
+}
+
+#[test]
 fn a_server_that_gets_no_cpu_is_slow_and_loses_nothing() {
     needs_root!();
     let star = Star::new(Family::V4, 2);
