@@ -183,6 +183,8 @@ fn a_small_table_is_predicted() -> Result<()> {
 #[ignore = "shrinks the host's table: run it in a guest"]
 fn closed_entries_stall_connects_and_diagnose_says_so() -> Result<()> {
     let (path, _limit) = path_with_small_table(10)?;
+    // Listing a table needs it, and dropsleuth loads no module itself.
+    path.firewall.netns.run("modprobe nf_conntrack_netlink")?;
     let (client, server, address) =
         (&path.client.netns, &path.server.netns, path.server.at(9000).to_string());
     let mut serve = support::command(["probe", "serve", "--listen", &address]);
