@@ -102,7 +102,10 @@ impl Facts {
             }
             (Facts::Namespace(known), Facts::Namespace(mut newer)) => {
                 keep_missing(&mut newer.unresolved, take(&mut known.unresolved), Clone::clone);
-                newer.conntrack = newer.conntrack.take().or(known.conntrack.take());
+                if let Some(old) = known.conntrack.take() {
+                    let table = newer.conntrack.get_or_insert_default();
+                    table.census = table.census.take().or(old.census);
+                }
                 *known = newer;
             }
             (Facts::Device(known), Facts::Device(mut newer)) => {
