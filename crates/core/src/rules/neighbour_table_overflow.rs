@@ -76,6 +76,9 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let elsewhere = view.is_traced() || view.recording.scoped;
         let finding = ledger.remark(RULE.cause, Confidence::Confirmed, view.nowhere());
         finding.severity = if elsewhere { Severity::Risk } else { Severity::Loss };
+        finding.evidence.extend(full.map(|(table, change)| {
+            change.evidence(&format!("{} table_fulls (host-wide)", table.name))
+        }));
         describe(finding, if elsewhere { "Packets to new next hops" } else { "Packets" });
     }
 }
