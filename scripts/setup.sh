@@ -3,7 +3,7 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
 
-# Each row: what must exist (a program, or a header), its apt package, its dnf package.
+# Each row: what must exist (a program, or a header), its apt package, its dnf package (- for none).
 declare -A needs
 needs[build]='
 cc           gcc             gcc
@@ -32,6 +32,10 @@ openssl      openssl         openssl
 promtool     prometheus      golang-github-prometheus
 script       bsdutils        util-linux-script
 setpriv      util-linux      util-linux
+curl         curl            curl
+prometheus   prometheus      golang-github-prometheus
+prometheus-node-exporter prometheus-node-exporter node-exporter
+victoria-metrics victoria-metrics -
 '
 needs[lint]='
 shellcheck   shellcheck      ShellCheck
@@ -108,7 +112,8 @@ for purpose in "$@"; do
     [[ $purpose != build ]] || check_rust
     while read -r needed apt dnf; do
         if [[ -n $needed ]] && ! has "$needed"; then
-            if has dnf && ! has apt-get; then missing+=("$dnf"); else missing+=("$apt"); fi
+            if has dnf && ! has apt-get; then package=$dnf; else package=$apt; fi
+            [[ $package == - ]] || missing+=("$package")
         fi
     done <<<"${needs[$purpose]}"
     if [[ $purpose == lint ]] && ! { cargo fmt --version && cargo clippy --version; } >/dev/null 2>&1; then

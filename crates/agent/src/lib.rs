@@ -7,6 +7,7 @@
 mod activity;
 pub mod config;
 mod daemon;
+pub mod fleet;
 pub mod history;
 pub mod http;
 pub mod incidents;

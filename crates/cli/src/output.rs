@@ -86,6 +86,20 @@ impl OutputArgs {
         }
     }
 
+    /// For output that a command lays out itself: `show` gets both as `--redact` leaves them.
+    pub fn disclose<T>(
+        &self,
+        report: &Report,
+        section: &dyn Section,
+        show: impl FnOnce(&Report, &dyn Section) -> T,
+    ) -> Result<T> {
+        if !self.redact {
+            return Ok(show(report, section));
+        }
+        let report = self.redactor.borrow_mut().copy(report)?;
+        Ok(show(&report, &Redacted { section, redactor: &self.redactor }))
+    }
+
     pub fn emit(&self, mut report: Report, sections: &[&dyn Section]) -> Result<Status> {
         report.ignore(&self.ignore);
         let redacted: Vec<_> = sections

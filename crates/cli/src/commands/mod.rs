@@ -7,6 +7,7 @@ mod conntrack;
 mod diagnose;
 mod diff;
 mod explain;
+mod fleet;
 mod history;
 mod lab;
 mod pcap;
@@ -33,6 +34,7 @@ pub enum Command {
     Agent(agent::Args),
     History(history::Args),
     Top(top::Args),
+    Fleet(fleet::Args),
 }
 
 impl Command {
@@ -51,6 +53,7 @@ impl Command {
             Command::Agent(args) => agent::run(args),
             Command::History(args) => history::run(args),
             Command::Top(args) => top::run(args),
+            Command::Fleet(args) => fleet::run(args),
         }
     }
 }

@@ -3,6 +3,7 @@
 pub mod captures;
 pub mod chart;
 pub mod diff;
+pub mod fleet;
 pub mod history;
 pub mod html;
 pub mod redacted;

@@ -55,7 +55,8 @@ fn stat(device: &Device, name: &str) -> u64 {
     device.stats.get(name).unwrap_or(0)
 }
 
-fn kind_of(device: &Device) -> Option<&'static str> {
+/// The kind of a device whose source does not tell it.
+pub fn kind_of(device: &Device) -> Option<&'static str> {
     let by_driver = ["tun", "veth", "bridge", "vxlan", "geneve"]
         .into_iter()
         .find(|kind| device.driver.as_deref() == Some(kind));

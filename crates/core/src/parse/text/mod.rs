@@ -28,6 +28,7 @@ mod tests;
 
 use serde::Serialize;
 
+pub use infer::kind_of;
 pub use kernel_log::LOG_KEYWORDS;
 
 use self::command::Command;

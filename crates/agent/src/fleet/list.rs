@@ -1,0 +1,95 @@
+//! The file that lists agents: `[NAME] ADDRESS [LABEL=VALUE]...` on each line.
+
+use std::collections::HashSet;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use dropsleuth_core::parse::clean;
+
+use super::Trait;
+use crate::config::DEFAULT_PORT;
+use crate::http::client::base_url;
+
+/// Beyond this, Prometheus is the way.
+const MOST_AGENTS: usize = 2000;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Entry {
+    pub name: Option<String>,
+    pub url: String,
+    pub labels: Vec<Trait>,
+}
+
+/// An agent that is listed twice is taken once.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
+    let text = clean::decode(bytes).context("it is not text")?;
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let (mut entries, mut seen) = (Vec::new(), HashSet::new());
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        let entry = entry(line).with_context(|| format!("line {}", index + 1))?;
+        entries.extend(entry.filter(|entry| seen.insert(entry.url.to_lowercase())));
+        ensure!(
+            entries.len() <= MOST_AGENTS,
+            "it lists more than {MOST_AGENTS} agents; for so many, use --prometheus"
+        );
+    }
+    ensure!(!entries.is_empty(), "it lists no agent; write one HOST:PORT or URL on each line");
+    Ok(entries)
+}
+
+fn entry(line: &str) -> Result<Option<Entry>> {
+    let line = line.split('#').next().unwrap_or_default();
+    let words = line.split(|c: char| c.is_whitespace() || c == ',');
+    let words = words.map(|word| word.trim_matches(['"', '\''])).filter(|word| !word.is_empty());
+    let (labels, words): (Vec<_>, Vec<_>) = words.partition(|word| word.contains('='));
+    let labels = labels.into_iter().filter_map(|label| label.split_once('='));
+    let mut labels: Vec<Trait> = labels.map(|(name, value)| (name.into(), value.into())).collect();
+    let (name, address) = match words[..] {
+        [] if labels.is_empty() => return Ok(None),
+        [address] => (None, address),
+        [first, _, ..] if first.trim_end_matches(':').contains(':') => {
+            bail!("write one agent on each line, with its name before its address")
+        }
+        [name, address] => (Some(name), address),
+        // The form of the mesh's list of peers.
+        [name, address, site] if address.contains(':') => {
+            labels.push(("site".into(), site.into()));
+            (Some(name), address)
+        }
+        _ => bail!("write [NAME] HOST:PORT or URL, and then any LABEL=VALUE"),
+    };
+    let address = match address.split_once("://") {
+        Some((scheme, rest)) => format!("{}://{rest}", scheme.to_lowercase()),
+        None => address.to_owned(),
+    };
+    let base = address.trim_end_matches('/');
+    let base = base.trim_end_matches("/metrics").trim_end_matches("/api/v1/report");
+    let url = base_url(base, DEFAULT_PORT).map_err(|error| anyhow!(error))?;
+    Ok(Some(Entry { name: name.map(|name| name.trim_end_matches(':').into()), url, labels }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_as_people_save_it_is_the_same() {
+        let clean = parse(b"http://a:9742\nweb http://b:1 rack=r1\nhttps://c/x\n").unwrap();
+        let names: Vec<_> = clean.iter().map(|entry| entry.name.as_deref()).collect();
+        assert_eq!(names, [None, Some("web"), None]);
+        assert_eq!(clean[1].labels, [("rack".into(), "r1".into())]);
+        let messy =
+            "\u{feff}# ours\r\n a \r\n\r\nweb,\tb:1/metrics rack=r1 # new\r\nA:9742\rHTTPS://c/x/";
+        let wide: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(parse(messy.as_bytes()).unwrap(), clean);
+        assert_eq!(parse(&wide).unwrap(), clean);
+    }
+
+    #[test]
+    fn a_mistake_is_named_by_its_line() {
+        for bad in ["a:1 b:2", "a:port", "ftp://a", "rack=1", "one two three four"] {
+            let error = parse(format!("ok:1\r\n{bad}").as_bytes()).unwrap_err();
+            assert_eq!(error.to_string(), "line 2", "{bad}");
+        }
+        assert!(parse(b"# nothing\n").is_err());
+    }
+}

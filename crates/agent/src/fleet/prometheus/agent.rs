@@ -1,0 +1,44 @@
+//! Findings from the agent's series. Its rules have run already; the evidence stays on the host.
+
+use dropsleuth_core::report::{Cause, Confidence, Finding, Place};
+use dropsleuth_core::rules::documentation;
+use dropsleuth_core::text::{count, number, shell_word};
+
+use super::counters::Counter;
+use crate::fleet::Window;
+use crate::meter::Site;
+use crate::time::{self, SECOND};
+
+pub const METRIC: &str = "dropsleuth_place_lost_packets_total";
+
+pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -> Finding {
+    let name = counter.label("cause").unwrap_or_default();
+    let cause = name.parse().unwrap_or(Cause::OtherKernelDrop);
+    let [netns, device] = ["netns", "device"].map(|it| counter.label(it).map(str::to_owned));
+    let site = Site { cause, netns: netns.clone(), device: device.clone() };
+    let confidence =
+        if cause == Cause::UnexplainedDrop { Confidence::Possible } else { Confidence::Likely };
+    let place = Place { netns, device, ..Place::default() };
+    let mut finding = Finding::new(cause, confidence, Some(packets), place);
+    finding.summary = format!(
+        "The agent counted {} lost at {}: {}{}.",
+        count(packets, "packet"),
+        site.place(),
+        cause.title(),
+        if cause.may_be_intended() { ", possibly as intended" } else { "" },
+    );
+    finding.cite(format!("{name} rose by {}", number(packets)), format!("{METRIC} of {address}"));
+    // A cause's documentation ends with what helps.
+    if let Some(help) = documentation(cause).and_then(|text| text.rsplit("\n\n").next()) {
+        finding.remedy(help, None);
+    }
+    let [since, until] = [window.since, window.until + SECOND].map(time::rfc3339);
+    finding.next_step(
+        "Get the evidence, and the fix for this very place, from the agent.",
+        format!(
+            "dropsleuth history --agent {} --since {since} --until {until}",
+            shell_word(address)
+        ),
+    );
+    finding
+}

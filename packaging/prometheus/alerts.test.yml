@@ -1,0 +1,44 @@
+# promtool test rules alerts.test.yml. Instance "bad" must fire each alert, and "near" none.
+rule_files: [alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'dropsleuth_ongoing_incidents{instance="bad",cause="qdisc-drop"}', values: _x28 1 stale}
+      - {series: 'dropsleuth_ongoing_incidents{instance="near",cause="qdisc-drop"}', values: 1x10 stale}
+      - {series: 'dropsleuth_lost_packets_total{instance="bad",cause="qdisc-drop"}', values: 0+1200x30}
+      - {series: 'dropsleuth_lost_packets_total{instance="near",cause="qdisc-drop"}', values: 0+500x30}
+      - {series: 'dropsleuth_lost_packets_total{instance="near",cause="firewall-drop"}', values: 0+9000x30}
+      - {series: 'dropsleuth_packets_total{instance="bad",direction="receive"}', values: 0+60000x30}
+      - {series: 'dropsleuth_packets_total{instance="near",direction="receive"}', values: 0+60000x30}
+      - {series: 'up{instance="bad",job="dropsleuth"}', values: 1x10 0x20}
+      - {series: 'up{instance="near",job="dropsleuth"}', values: 1x27 0x3}
+      - {series: 'up{instance="near",job="database"}', values: 0x30}
+      - {series: 'dropsleuth_ticks_total{instance="bad"}', values: 0+60x10 600x20}
+      - {series: 'dropsleuth_ticks_total{instance="near"}', values: 0+60x20 0+60x10}
+      - {series: 'dropsleuth_recorder_writable{instance="bad"}', values: 0x30}
+      - {series: 'dropsleuth_recorder_writable{instance="near"}', values: 1x25 0x5}
+      - {series: 'ifInErrors{instance="bad"}', values: 0+5x30}
+      - {series: 'ifInErrors{instance="near"}', values: 0x22 900x8}
+      - {series: 'ifOutDiscards{instance="bad"}', values: 0+2000x30}
+      - {series: 'ifOutDiscards{instance="near"}', values: 0+500x30}
+      - {series: 'ifHCOutUcastPkts{instance="bad"}', values: 0+1000000x30}
+      - {series: 'ifHCOutUcastPkts{instance="near"}', values: 0+1000000x30}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="PacketLoss",instance="bad"}', value: 1}
+          - {labels: '{alertname="HeavyPacketLoss",instance="bad"}', value: 1}
+          - {labels: '{alertname="DropsleuthAgentMissing",instance="bad"}', value: 1}
+          - {labels: '{alertname="DropsleuthAgentStuck",instance="bad"}', value: 1}
+          - {labels: '{alertname="DropsleuthNotRecording",instance="bad"}', value: 1}
+          - {labels: '{alertname="SwitchPortErrors",instance="bad"}', value: 1}
+          - {labels: '{alertname="SwitchPortDiscards",instance="bad"}', value: 1}
+    alert_rule_test:
+      - alertname: PacketLoss
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, cause: qdisc-drop}
+            exp_annotations:
+              summary: "bad loses packets: qdisc-drop"
+              description: dropsleuth history --agent bad

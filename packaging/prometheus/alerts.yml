@@ -1,0 +1,57 @@
+groups:
+  - name: dropsleuth
+    rules:
+      # The agent has compared the loss with the place's own baseline. The maximum keeps a burst
+      # that ended between two evaluations.
+      - alert: PacketLoss
+        expr: max_over_time(dropsleuth_ongoing_incidents[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} loses packets: {{ $labels.cause }}"
+          description: "dropsleuth history --agent {{ $labels.instance }}"
+
+      - alert: HeavyPacketLoss
+        expr: |
+          sum without (cause) (rate(dropsleuth_lost_packets_total{cause!~"firewall-drop|udp-no-listener|ovs-flow-drop"}[5m]))
+            > clamp_min(0.01 * sum without (direction) (rate(dropsleuth_packets_total[5m])), 1)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} loses over 1% of its packets"
+
+      - alert: DropsleuthAgentMissing
+        expr: up{job=~".*dropsleuth.*"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent at {{ $labels.instance }} does not answer, so loss there goes unseen"
+
+      - alert: DropsleuthAgentStuck
+        expr: rate(dropsleuth_ticks_total[5m]) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent at {{ $labels.instance }} answers, but has stopped watching"
+
+      - alert: DropsleuthNotRecording
+        expr: dropsleuth_recorder_writable == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent at {{ $labels.instance }} cannot write its flight record"
+
+  - name: dropsleuth-switches
+    rules:
+      - alert: SwitchPortErrors
+        expr: increase(ifInErrors[10m]) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.ifName }} keeps receiving damaged frames"
+
+      - alert: SwitchPortDiscards
+        expr: rate(ifOutDiscards[10m]) > clamp_min(0.001 * rate(ifHCOutUcastPkts[10m]), 1)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} {{ $labels.ifName }} discards over 0.1% of what it should send"
