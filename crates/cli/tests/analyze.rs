@@ -363,3 +363,22 @@ fn diff_puts_the_change_that_explains_the_new_loss_first() {
     };
     assert_eq!([changed(2), changed(60)], [0, 1]);
 }
+
+#[test]
+fn a_recording_of_format_1_still_opens() {
+    let report = analyze(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/recording-v1.drops"));
+    assert_eq!(
+        (report.losses().count(), report.accounting.as_ref().unwrap().explained),
+        (12, 2173)
+    );
+    let tap = only_finding(&report, Cause::TapQueueFull);
+    assert_eq!((tap.packets, tap.place.process.as_deref()), (Some(400), Some("cat")));
+}
+
+#[test]
+fn diff_does_not_take_missing_counters_for_a_cure() {
+    let [before, after] =
+        ["fq-flow-limit.txt", "udp-rcvbuf-nstat.txt"].map(|name| format!("{PASTES}/{name}"));
+    let json = dropsleuth(["diff", "--json", &before, &after]).expect_status(0).json();
+    assert_eq!([&json["losses"][0]["trend"], &json["losses"][1]["trend"]], ["unknown", "unknown"]);
+}

@@ -16,6 +16,8 @@ pub enum Trend {
     Grew,
     Went,
     Shrank,
+    /// One input has the loss, and the other lacks what would show it.
+    Unknown,
     Stayed,
 }
 
@@ -96,6 +98,7 @@ fn compare(cause: Cause, reports: [&Report; 2]) -> Vec<LossChange> {
     }
     let seconds =
         reports.map(|report| report.coverage.as_ref().and_then(|coverage| coverage.seconds));
+    let is_blind = |report: &Report| report.unchecked.iter().any(|gap| gap.causes.contains(&cause));
     let change = |sides: [Vec<&Finding>; 2]| {
         let packets = |findings: &Vec<&Finding>| {
             findings
@@ -104,6 +107,8 @@ fn compare(cause: Cause, reports: [&Report; 2]) -> Vec<LossChange> {
         };
         let [before, after] = [packets(&sides[0]), packets(&sides[1])];
         let trend = match (sides[0].is_empty(), sides[1].is_empty()) {
+            (true, _) if is_blind(reports[0]) => Trend::Unknown,
+            (_, true) if is_blind(reports[1]) => Trend::Unknown,
             (true, _) => Trend::Appeared,
             (_, true) => Trend::Went,
             _ => before

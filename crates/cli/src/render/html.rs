@@ -75,6 +75,7 @@ fn headline(report: &Report) -> String {
 }
 
 fn card(finding: &Finding) -> Markup {
+    let whereabouts = wording::whereabouts(&finding.place);
     html! {
         article.finding.(finding.severity.name()) {
             h2 {
@@ -82,7 +83,7 @@ fn card(finding: &Finding) -> Markup {
                 @if let Some(amount) = wording::amount(finding) { (amount) ": " }
                 (finding.cause.title())
             }
-            p.muted { code { (finding.cause) } ", " (finding.confidence.name()) " " (wording::whereabouts(&finding.place)) }
+            p.muted { code { (finding.cause) } ", " (finding.confidence.name()) @if !whereabouts.is_empty() { ", " (whereabouts) } }
             @if finding.path.is_empty() {
                 p { (wording::spot(&finding.place)) }
             } @else {

@@ -29,7 +29,7 @@ impl Section for OverTime<'_> {
         html! {
             @for recording in self.0 {
                 @let timeline = timeline(recording);
-                @if timeline.ends.len() > 1 && !timeline.lost.is_empty() {
+                @if !timeline.lost.is_empty() {
                     h2 { "Drops over time" @if let [_, _, ..] = self.0 { " " (recording.host.name.as_deref().unwrap_or_default()) } }
                     (chart(&timeline))
                 }

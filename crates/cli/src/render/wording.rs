@@ -14,7 +14,10 @@ pub fn amount(finding: &Finding) -> Option<String> {
 
 /// Where on the host, for a finding without a path.
 pub fn spot(place: &Place) -> String {
-    let hop = place.from.as_ref().zip(place.to.as_ref()).map(|(from, to)| format!("{from} > {to}"));
+    let hop = place.to.as_ref().map(|to| match &place.from {
+        Some(from) => format!("{from} > {to}"),
+        None => format!("to {to}"),
+    });
     let site = place.site.as_ref().map(|site| match place.direction {
         Some(Direction::Ingress) => format!("into site {site}"),
         Some(Direction::Egress) => format!("out of site {site}"),

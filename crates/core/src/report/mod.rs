@@ -33,11 +33,14 @@ pub struct Report {
 pub struct Unchecked {
     pub what: String,
     pub needs: String,
+    /// The causes that would go unseen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub causes: Vec<Cause>,
 }
 
 impl Unchecked {
     pub fn new(what: impl Into<String>, needs: impl Into<String>) -> Self {
-        Self { what: what.into(), needs: needs.into() }
+        Self { what: what.into(), needs: needs.into(), causes: Vec::new() }
     }
 }
 

@@ -33,6 +33,10 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let Some(loss) = ledger.claim(spot, &SIGNATURE) else { continue };
         let finding = ledger.book(RULE.cause, &loss);
         finding.severity = Severity::Harmless;
+        finding.next_steps.clear();
+        if !view.is_live() {
+            finding.confidence = Confidence::Likely;
+        }
         finding.summary = format!(
             "{} is a standby port of {}: it discards what it receives, and the active port delivers it.",
             view.the_device(spot),

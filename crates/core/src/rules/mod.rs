@@ -170,7 +170,7 @@ fn coverage(view: &View) -> Coverage {
             .map(|us| us as f64 / 1e6),
         seconds: view.seconds(),
         namespaces: view.namespaces.iter().filter(|namespace| namespace.label.is_some()).count(),
-        devices: view.devices().count(),
+        devices: view.devices().filter(|(spot, _)| view.device_name(*spot).is_some()).count(),
         traced: view.is_traced(),
     }
 }

@@ -48,7 +48,7 @@ impl Need {
 pub(super) fn unchecked(view: &View, rules: &[Rule]) -> Vec<Unchecked> {
     let blind = |need: Need| {
         let rules = rules.iter().filter(move |rule| rule.needs.contains(&need));
-        (!need.is_met(view)).then(|| list(rules.map(|rule| rule.cause), 4))
+        (!need.is_met(view)).then(|| rules.map(|rule| rule.cause).collect::<Vec<_>>())
     };
     let mut gaps = Vec::new();
     if let Some(causes) = blind(Need::Tracing) {
@@ -57,12 +57,14 @@ pub(super) fn unchecked(view: &View, rules: &[Rule]) -> Vec<Unchecked> {
             .tracing_needs
             .as_deref()
             .unwrap_or("tracing: run `sudo dropsleuth diagnose` on the host");
-        gaps.push(Unchecked::new(format!("drops that no counter records ({causes})"), needs));
+        let what = format!("drops that no counter records ({})", list(&causes, 6));
+        gaps.push(Unchecked { causes, ..Unchecked::new(what, needs) });
     }
     // A live recording says itself which sources failed; the rest of what it lacks does not exist.
     for &(need, what, command) in FROM_TEXT.iter().filter(|_| !view.is_live()) {
-        gaps.extend(blind(need).map(|causes| {
-            Unchecked::new(format!("{what} ({causes})"), format!("the output of `{command}`"))
+        gaps.extend(blind(need).map(|causes| Unchecked {
+            causes,
+            ..Unchecked::new(what, format!("the output of `{command}`"))
         }));
     }
     gaps.extend(super::taps::unseen_rings(view));

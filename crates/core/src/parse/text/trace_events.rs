@@ -119,7 +119,7 @@ fn site(location: &str, reason: Option<&str>, ethertype: u16) -> DropSite {
     }
 }
 
-fn tally<'f>(facts: &'f mut Facts, site: DropSite, origin: Origin) -> &'f mut Tally {
+fn tally(facts: &mut Facts, site: DropSite, origin: Origin) -> &mut Tally {
     let drops = &mut facts.skeleton.drops;
     let index = *facts.sites.entry(site).or_insert_with_key(|site| {
         drops.push(Tally { site: site.clone(), origin: Some(origin), ..Tally::default() });
