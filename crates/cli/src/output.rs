@@ -64,7 +64,7 @@ pub struct OutputArgs {
     pub redact: bool,
 
     #[arg(skip)]
-    redactor: RefCell<Redactor>,
+    redactor: Box<RefCell<Redactor>>,
 }
 
 impl OutputArgs {

@@ -71,10 +71,10 @@ impl Replay {
             return;
         } else if record.end_us <= self.query.since {
             // After a clock was set back, this must not disturb what is summed already.
-            return if self.span.is_none() {
-                self.totals.pass_over(record.activity)
-            } else {
-            };
+            if self.span.is_none() {
+                self.totals.pass_over(record.activity);
+            }
+            return;
         }
         if record.tick_us > 0 {
             let start_us = record.end_us.saturating_sub(record.tick_us);
