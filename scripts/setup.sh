@@ -24,6 +24,7 @@ conntrack    conntrack       conntrack-tools
 ping         iputils-ping    iputils
 tcpdump      tcpdump         tcpdump
 python3      python3         python3
+git          git             git
 ifconfig     net-tools       net-tools
 sos          sosreport       sos
 xz           xz-utils        xz

@@ -56,6 +56,11 @@ in_guest() {
     run_tests trace
     run_tests capture --ignored
     run_lab "$turn"
+    # Host-wide settings need only one kernel, and the Geneve collapse needs this one.
+    if [[ $(uname -r) == 6.1.* ]]; then
+        run_tests tune --ignored --test-threads 1
+        run_tests bisect --ignored
+    fi
 }
 
 in_racy_guest() {
@@ -77,7 +82,7 @@ build_tests() {
 
 on_host() {
     local series turn=0 guests=() guest
-    build_tests capture collect conntrack live_trace trace
+    build_tests bisect capture collect conntrack live_trace trace tune
     DROPSLEUTH_FAULT_GROUPS=$(fault_groups)
     export DROPSLEUTH_FAULT_GROUPS DROPSLEUTH_REQUIRE_ROOT=1
     for series in "$@"; do

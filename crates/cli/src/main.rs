@@ -1,5 +1,6 @@
 //! The `dropsleuth` binary.
 
+mod changing;
 mod commands;
 mod device_arg;
 mod files;
@@ -9,6 +10,7 @@ mod output;
 mod render;
 mod screen;
 mod token;
+mod trial;
 mod window;
 
 use std::process::ExitCode;
@@ -31,6 +33,7 @@ fn main() -> ExitCode {
     match Cli::parse().command.run() {
         Ok(Status::Done) => ExitCode::SUCCESS,
         Ok(Status::LossFound) => ExitCode::from(1),
+        Ok(Status::Untested) => ExitCode::from(125),
         Err(error) => {
             output::complain(&error);
             ExitCode::from(2)

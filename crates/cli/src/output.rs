@@ -22,6 +22,8 @@ use crate::render::{self, html};
 pub enum Status {
     Done,
     LossFound,
+    /// `--fail-on` could not tell, so `git bisect run` is to skip this revision.
+    Untested,
 }
 
 /// What a command shows besides its findings, in each of the three forms.

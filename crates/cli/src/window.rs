@@ -50,11 +50,16 @@ pub struct Window<'a> {
 impl WindowArgs {
     /// Starts the command and calls `step` until the window ends or `step` returns false.
     /// `step` may block for as long as it is told.
-    pub fn run(
+    pub fn run(&self, window: Window, step: impl FnMut(Duration) -> Result<bool>) -> Result<()> {
+        self.run_checked(window, step).map(drop)
+    }
+
+    /// The same, and says whether the command, if there is one, did not fail.
+    pub fn run_checked(
         &self,
         window: Window,
         mut step: impl FnMut(Duration) -> Result<bool>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         interrupt::catch();
         let mut child = self.spawn(window.json)?;
         let limit = self.duration.or(window.default.filter(|_| child.is_none()));
@@ -73,7 +78,8 @@ impl WindowArgs {
             bar.set_position(start.elapsed().as_millis() as u64);
         }
         bar.finish_and_clear();
-        Ok(())
+        let status = child.as_mut().and_then(|child| child.0.try_wait().ok()?);
+        Ok(status.is_none_or(|status| status.success()))
     }
 
     fn spawn(&self, json: bool) -> Result<Option<Running>> {

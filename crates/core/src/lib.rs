@@ -1,6 +1,7 @@
 //! From a [`model::Recording`] to a [`report::Report`], with no system call and no clock.
 #![forbid(unsafe_code)]
 
+pub mod bisect;
 pub mod census;
 pub mod changes;
 pub mod diff;
@@ -8,6 +9,7 @@ pub mod format;
 mod ledger;
 pub mod model;
 pub mod parse;
+pub mod plan;
 pub mod redact;
 pub mod report;
 pub mod rules;

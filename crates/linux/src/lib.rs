@@ -1,5 +1,6 @@
 //! Every touch of the kernel, and all `unsafe` code.
 
+pub mod apply;
 pub mod branch;
 pub mod capture;
 pub mod collect;

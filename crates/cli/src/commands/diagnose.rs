@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use dropsleuth_core::report::Cause;
+use dropsleuth_core::rules;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
-use crate::output::{OutputArgs, Status};
+use crate::output::{self, OutputArgs, Status};
 use crate::render::timeline::OverTime;
 use crate::window::{Window, WindowArgs};
 use crate::{files, interrupt};
@@ -28,6 +30,11 @@ pub struct Args {
     /// Save what was seen, for `dropsleuth analyze`
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
+
+    /// For `git bisect run`: exit with 1 only if this cause lost packets, 0 if it lost none, and
+    /// 125 if that cannot be told (repeatable)
+    #[arg(long, value_name = "CAUSE", value_delimiter = ',')]
+    fail_on: Vec<Cause>,
 
     #[command(flatten)]
     output: OutputArgs,
@@ -52,24 +59,43 @@ impl ScopeArgs {
 }
 
 pub fn run(args: Args) -> Result<Status> {
+    match diagnose(&args) {
+        // To `git bisect run`, status 2 would mean that the revision is bad.
+        Err(error) if !args.fail_on.is_empty() => {
+            output::complain(&error);
+            Ok(Status::Untested)
+        }
+        other => other,
+    }
+}
+
+fn diagnose(args: &Args) -> Result<Status> {
     args.output.check()?;
     args.save.as_deref().map(files::check_writable).transpose()?;
     interrupt::catch();
     let mut watch = Watch::start(&args.scope.options())?;
     let window =
         Window { label: Some("Watching"), default: Some(DEFAULT_DURATION), json: args.output.json };
-    args.window.run(window, |timeout| {
+    let succeeded = args.window.run_checked(window, |timeout| {
         watch.poll(timeout);
         Ok(true)
     })?;
     let recording = watch.finish();
     // A full disk must not cost the user the report as well.
     let saved = args.save.as_ref().map(|path| args.output.save(path, &recording)).transpose();
-    let status = args.output.emit(
-        dropsleuth_core::diagnose(&recording),
-        &[&OverTime(std::slice::from_ref(&recording))],
-    )?;
+    let report = dropsleuth_core::diagnose(&recording);
+    let fails = report.losses().any(|finding| args.fail_on.contains(&finding.cause));
+    let status = args.output.emit(report, &[&OverTime(std::slice::from_ref(&recording))])?;
     let saw_nothing = recording.snapshots.iter().all(|snapshot| snapshot.namespaces.is_empty());
     ensure!(!saw_nothing, "no namespace could be read, so nothing was checked; run it with sudo");
-    saved.map(|_| status)
+    saved?;
+    if args.fail_on.is_empty() || fails {
+        return Ok(if fails { Status::LossFound } else { status });
+    }
+    ensure!(succeeded && !interrupt::requested(), "the test did not finish, so it shows nothing");
+    let is_blind = |&&cause: &&Cause| recording.tracing.is_none() && rules::needs_tracing(cause);
+    match args.fail_on.iter().find(is_blind) {
+        Some(cause) => bail!("{cause} cannot be seen without tracing"),
+        None => Ok(Status::Done),
+    }
 }

@@ -2,6 +2,7 @@
 
 mod agent;
 mod analyze;
+mod bisect;
 mod capture;
 mod conntrack;
 mod diagnose;
@@ -14,6 +15,7 @@ mod pcap;
 mod probe;
 mod top;
 mod trace;
+mod tune;
 
 use anyhow::Result;
 
@@ -29,6 +31,8 @@ pub enum Command {
     Probe(probe::Args),
     Diff(diff::Args),
     Conntrack(conntrack::Args),
+    Tune(tune::Args),
+    Bisect(bisect::Args),
     Explain(explain::Args),
     Lab(lab::Args),
     Agent(agent::Args),
@@ -48,6 +52,8 @@ impl Command {
             Command::Probe(args) => probe::run(args),
             Command::Diff(args) => diff::run(args),
             Command::Conntrack(args) => conntrack::run(args),
+            Command::Tune(args) => tune::run(args),
+            Command::Bisect(args) => bisect::run(args),
             Command::Explain(args) => explain::run(args),
             Command::Lab(args) => lab::run(args),
             Command::Agent(args) => agent::run(args),

@@ -1,6 +1,8 @@
 //! Running the binary and reading its report, for all of the tests in this directory.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod load;
+
 use std::ffi::OsStr;
 use std::process::{Command, Stdio};
 

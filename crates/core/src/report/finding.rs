@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::Cause;
+use crate::plan::Fix;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -66,6 +67,9 @@ pub struct Finding {
     /// Things that would otherwise mislead the reader.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// The remedies that `tune` can carry out. Plans are made from recordings, never from reports.
+    #[serde(skip)]
+    pub fixes: Vec<Fix>,
 }
 
 #[skip_serializing_none]
@@ -144,6 +148,7 @@ impl Finding {
             remedies: Vec::new(),
             next_steps: Vec::new(),
             notes: Vec::new(),
+            fixes: Vec::new(),
         }
     }
 

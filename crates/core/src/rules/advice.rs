@@ -2,15 +2,68 @@
 
 use super::prelude::*;
 use crate::model::{LogLine, Process};
+use crate::plan::{Fix, Knob, Sysctl};
 use crate::view::Change;
 
 /// The remedy of raising a host-wide sysctl.
 pub fn raise(finding: &mut Finding, setting: &str, now: Option<u64>, to: u64, cost: &str) {
     let from = now.map(|now| format!(" from {}", number(now))).unwrap_or_default();
-    finding.remedy(
-        format!("Raise {setting}{from} to {}. {cost}", number(to)),
-        format!("sysctl -w {setting}={to}"),
-    );
+    let text = format!("Raise {setting}{from} to {}. {cost}", number(to));
+    set_on_host(finding, text, &[(setting, Value::Number(to))]);
+}
+
+/// The remedy of setting host-wide sysctls, both as a command and for `tune`.
+pub fn set_on_host(finding: &mut Finding, text: impl Into<String>, values: &[(&str, Value)]) {
+    let text = text.into();
+    let command = sysctl_fixes(finding, None, &text, values);
+    finding.remedy(text, command);
+}
+
+/// The same for a sysctl of the spot's namespace.
+pub fn set_in_namespace(
+    view: &View,
+    spot: Spot,
+    finding: &mut Finding,
+    text: impl Into<String>,
+    value: (&str, Value),
+) {
+    let text = text.into();
+    let command = sysctl_fixes(finding, Some(spot), &text, &[value]);
+    finding.remedy(text, view.command(spot, command));
+}
+
+/// The same for a setting of the spot's device.
+pub fn set_on_device(
+    view: &View,
+    spot: Spot,
+    finding: &mut Finding,
+    text: impl Into<String>,
+    (knob, new): (DeviceKnob, Value),
+) {
+    let why = text.into();
+    finding.remedy(&why, view.command(spot, knob.command(&view.device_word(spot), &new)));
+    let knob = view.device_name(spot).map(|name| Knob::Device(name.to_owned(), knob));
+    finding.fixes.extend(knob.map(|knob| Fix { spot: Some(spot), knob, new, why }));
+}
+
+fn sysctl_fixes(
+    finding: &mut Finding,
+    spot: Option<Spot>,
+    why: &str,
+    values: &[(&str, Value)],
+) -> String {
+    let mut command = "sysctl -w".to_owned();
+    for (name, new) in values {
+        command += &format!(" {name}={}", shell_word(&new.to_string()));
+        let knob = Sysctl::named(name).map(Knob::Sysctl);
+        finding.fixes.extend(knob.map(|knob| Fix {
+            spot,
+            knob,
+            new: new.clone(),
+            why: why.into(),
+        }));
+    }
+    command
 }
 
 pub fn owned_by(finding: &mut Finding, owner: Option<&Process>) {

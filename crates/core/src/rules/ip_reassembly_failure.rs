@@ -73,10 +73,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             finding.summary = format!(
                 "{fragments} could not be reassembled: waiting fragments used up their memory, or were invalid."
             );
-            finding.remedy(
-                "Allow more memory for waiting fragments.",
-                view.command(spot, format!("sysctl -w {setting}={larger}")),
-            );
+            let text = "Allow more memory for waiting fragments.";
+            set_in_namespace(view, spot, finding, text, (setting, Value::Number(larger)));
         }
     }
 }

@@ -99,12 +99,15 @@ fn advise(view: &View, share: &Share, finding: &mut Finding) {
             format!("Against bursts, raise the program's listen backlog from {backlog}; {SETTING} allows {cap}."),
             None,
         ),
-        (_, cap) => finding.remedy(
+        (_, cap) => set_in_namespace(
+            view,
+            spot,
+            finding,
             format!(
                 "Against bursts, raise {SETTING}{} and the program's listen backlog, then restart the program.",
                 cap.map(|cap| format!(" (now {cap})")).unwrap_or_default(),
             ),
-            view.command(spot, format!("sysctl -w {SETTING}={}", longer.max(cap.unwrap_or(0).saturating_mul(2)))),
+            (SETTING, Value::Number(longer.max(cap.unwrap_or(0).saturating_mul(2)))),
         ),
     }
 }

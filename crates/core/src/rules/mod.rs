@@ -71,6 +71,7 @@ mod prelude {
     pub(super) use super::scene::{Cases, Scene};
     pub(super) use crate::ledger::Counter::{self, Conntrack, Link, Protocol};
     pub(super) use crate::ledger::{Ledger, Loss, Signature, Site};
+    pub(super) use crate::plan::{DeviceKnob, Value};
     pub(super) use crate::report::{Cause, Confidence, Direction, Finding, Severity, Stage};
     pub(super) use crate::text::{bit_rate, count, list, number, percent, share, shell_word};
     pub(super) use crate::view::{Spot, TracedDrops, View};
@@ -155,6 +156,11 @@ pub fn diagnose_all(recordings: &[Recording]) -> Report {
 /// The documentation of a cause, as paragraphs of Markdown.
 pub fn documentation(cause: Cause) -> Option<&'static str> {
     RULES.iter().find(|rule| rule.cause == cause).map(|rule| rule.doc)
+}
+
+/// Whether no counter shows this cause.
+pub fn needs_tracing(cause: Cause) -> bool {
+    RULES.iter().any(|rule| rule.cause == cause && rule.needs.contains(&needs::Need::Tracing))
 }
 
 fn coverage(view: &View) -> Coverage {

@@ -58,9 +58,14 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             "{packets} could not be sent because the host's neighbour table is full{size}."
         );
         cite_log(finding, &logged);
-        finding.remedy(
+        set_on_host(
+            finding,
             "Enlarge the table. It is shared by all namespaces; an entry takes about half a kilobyte.",
-            format!("sysctl -w {}={} {}={} {}={larger}", setting(1), larger / 4, setting(2), larger / 2, setting(3)),
+            &[
+                (&setting(1), Value::Number(larger / 4)),
+                (&setting(2), Value::Number(larger / 2)),
+                (&setting(3), Value::Number(larger)),
+            ],
         );
     };
     for mut loss in losses {

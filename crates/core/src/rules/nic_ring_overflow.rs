@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::nic;
 use super::prelude::*;
 use crate::model::Nic;
+use crate::plan::Channel;
 use crate::tables::drivers::{self, Meaning};
 
 pub const RULE: Rule = Rule {
@@ -69,11 +70,18 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         }
         cite_interrupts(view, spot, finding);
         match device.facts.rings.as_ref().and_then(|rings| rings.rx.zip(rings.rx_max)) {
-            Some((now, most)) if now < most => finding.remedy(
-                format!("Lengthen the ring from {now} to {most} entries. Most drivers reset the link for a moment."),
-                view.command(spot, format!("ethtool -G {word} rx {most}")),
+            Some((now, most)) if now < most => set_on_device(
+                view,
+                spot,
+                finding,
+                format!(
+                    "Lengthen the ring from {now} to {most} entries. Most drivers reset the link for a moment."
+                ),
+                (DeviceKnob::RxRing, Value::Number(most.into())),
             ),
-            Some((now, _)) => finding.note(format!("The ring already has its largest size, {now} entries.")),
+            Some((now, _)) => {
+                finding.note(format!("The ring already has its largest size, {now} entries."))
+            }
             None => finding.remedy(
                 "Lengthen the ring to the maximum that this prints, with ethtool -G.",
                 view.command(spot, format!("ethtool -g {word}")),
@@ -86,9 +94,12 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             .as_ref()
             .and_then(|channels| channels.combined.zip(channels.combined_max))
         {
-            Some((now, most)) if now > 0 && now < most.min(cpus) => finding.remedy(
+            Some((now, most)) if now > 0 && now < most.min(cpus) => set_on_device(
+                view,
+                spot,
+                finding,
                 format!("Spread the work from {now} to {} queues.", most.min(cpus)),
-                view.command(spot, format!("ethtool -L {word} combined {}", most.min(cpus))),
+                (DeviceKnob::Channels(Channel::Combined), Value::Number(most.min(cpus).into())),
             ),
             _ => finding.remedy(
                 "Spread the NIC's interrupts over CPUs that are not busy with other work.",

@@ -142,6 +142,10 @@ impl<'a> Share<'a> {
         self.socket.as_ref()?.owner.as_ref()
     }
 
+    pub fn inode(&self) -> Option<u64> {
+        self.socket.as_ref()?.inode
+    }
+
     /// The limit at the moment of a drop, else as last seen.
     pub fn limit(&self) -> Option<u64> {
         let traced = self.loss.examples().find_map(|example| example.socket.as_ref()?.limit);

@@ -5,6 +5,7 @@ use crate::model::{Process, Quota, Role, Thread, Vm};
 use crate::view::{Competitor, ReaderVerdict};
 
 const SCHEDULER: &str = "/proc: scheduler statistics";
+const LONGEST_PAUSE_PACKETS: u64 = 20_000;
 const PLAN: &str = "dropsleuth tune plan --out plan.json";
 
 pub struct Reader<'a> {
@@ -58,7 +59,12 @@ impl<'a> Reader<'a> {
 
     pub fn explain(&self, finding: &mut Finding) {
         match &self.verdict {
-            ReaderVerdict::Stopped { by_signal } => self.stopped(finding, *by_signal),
+            ReaderVerdict::Stopped { by_signal } => {
+                self.stopped(finding, *by_signal);
+                if let Some(room) = self.room_for_all(finding) {
+                    self.lengthen(finding, "short pauses", room);
+                }
+            }
             ReaderVerdict::Starved { thread, wait_share, competitors } => {
                 self.starved(finding, thread, *wait_share, competitors);
             }
@@ -70,7 +76,9 @@ impl<'a> Reader<'a> {
             }
             ReaderVerdict::Burst { packets } => {
                 self.cite_spare_time(finding);
-                self.lengthen(finding, packets.saturating_add(packets / 4));
+                // What looks like a few bursts can be one that straddles readings.
+                let whole = self.room_for_all(finding).unwrap_or(0).min(packets.saturating_mul(8));
+                self.lengthen(finding, "bursts", whole.max(packets.saturating_add(packets / 4)));
             }
             ReaderVerdict::Unknown => self.unknown(finding),
         }
@@ -102,7 +110,7 @@ impl<'a> Reader<'a> {
             ),
         };
         finding.remedy(
-            format!("No tuning helps a reader that does not read: {text}."),
+            format!("No tuning helps a reader that never reads: {text}."),
             command.unwrap_or(format!("ps -L -o tid,stat,wchan:24,comm -p {}", process.pid)),
         );
     }
@@ -174,22 +182,25 @@ impl<'a> Reader<'a> {
             self.process.map(|process| format!("top -H -p {}", process.pid)),
         );
         let ring = self.view.device(self.spot).and_then(|device| device.facts.txqueuelen);
-        self.lengthen(
-            finding,
-            ring.filter(|&ring| ring > 0).map_or(4096, |ring| u64::from(ring) * 4),
-        );
+        let longer = ring.filter(|&ring| ring > 0).map_or(4096, |ring| u64::from(ring) * 4);
+        self.lengthen(finding, "bursts", longer.max(self.room_for_all(finding).unwrap_or(0)));
     }
 
-    fn lengthen(&self, finding: &mut Finding, at_least: u64) {
+    /// The ring that would have held all that came, if that is few enough to be a pause or a burst.
+    fn room_for_all(&self, finding: &Finding) -> Option<u64> {
+        let ring = self.view.device(self.spot)?.facts.txqueuelen?;
+        let came = finding.packets?.saturating_add(ring.into());
+        (came <= LONGEST_PAUSE_PACKETS).then(|| came + came / 4)
+    }
+
+    fn lengthen(&self, finding: &mut Finding, against: &str, at_least: u64) {
         let longer = at_least.clamp(1000, 1 << 20).next_multiple_of(100);
-        let device = self.view.device_word(self.spot);
-        finding.remedy(
-            format!(
-                "Against bursts, lengthen the ring to {longer}. It takes effect at once, and adds \
-                 delay when full."
-            ),
-            self.view.command(self.spot, format!("ip link set dev {device} txqueuelen {longer}")),
+        let text = format!(
+            "Against {against}, lengthen the ring to {longer}. It takes effect at once, and adds \
+             delay when full."
         );
+        let longer = (DeviceKnob::Txqueuelen, Value::Number(longer));
+        set_on_device(self.view, self.spot, finding, text, longer);
     }
 
     fn cite_spare_time(&self, finding: &mut Finding) {

@@ -91,12 +91,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             "Find the sockets that hold the memory, and why they are not read.",
             "ss -tmp".to_owned(),
         );
-        let doubled: Vec<_> =
-            limits.iter().map(|pages| pages.saturating_mul(2).to_string()).collect();
-        finding.remedy(
-            "If they need it and the host has the RAM, double the limits (they are in pages, and host-wide).",
-            if doubled.len() == 3 { format!("sysctl -w {SETTING}='{}'", doubled.join(" ")) } else { format!("sysctl {SETTING}") },
-        );
+        let text = "If they need it and the host has the RAM, double the limits (they are in pages, and host-wide).";
+        match <[u64; 3]>::try_from(&limits[..]).map(|now| now.map(|n| n.saturating_mul(2))) {
+            Ok(doubled) => set_on_host(finding, text, &[(SETTING, Value::Triple(doubled))]),
+            Err(_) => finding.remedy(text, format!("sysctl {SETTING}")),
+        }
     };
     for spot in view.namespace_spots() {
         let Some(loss) = claim(view, ledger, spot) else { continue };

@@ -71,16 +71,9 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             if let [least, usual, most] = sizes[..]
                 && share.limit().is_none_or(|limit| limit >= most)
             {
-                finding.remedy(
-                    format!("Let buffers grow beyond {} bytes.", number(most)),
-                    view.command(
-                        spot,
-                        format!(
-                            "sysctl -w {SETTING}='{least} {usual} {}'",
-                            most.saturating_mul(2).min(1 << 30)
-                        ),
-                    ),
-                );
+                let text = format!("Let buffers grow beyond {} bytes.", number(most));
+                let larger = Value::Triple([least, usual, most.saturating_mul(2).min(1 << 30)]);
+                set_in_namespace(view, spot, finding, text, (SETTING, larger));
             }
         }
     }

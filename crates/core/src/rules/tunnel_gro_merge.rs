@@ -157,13 +157,12 @@ impl<'a> Node<'a> {
         let (counter, change) = self.forwarded;
         finding.cite(format!("its {counter} stands at {}", number(change.latest)), change.origin);
         for &link in self.links.iter().take(2) {
-            finding.remedy(
-                format!(
-                    "Turn GRO off on {}, if tunnel traffic enters there. It costs CPU at high rates.",
-                    view.the_device(link)
-                ),
-                view.command(link, format!("ethtool -K {} gro off", view.device_word(link))),
+            let text = format!(
+                "Turn GRO off on {}, if tunnel traffic enters there. It costs CPU at high rates.",
+                view.the_device(link)
             );
+            let off = (DeviceKnob::Offload("rx-gro".to_owned()), Value::Switch(false));
+            set_on_device(view, link, finding, text, off);
         }
         finding.remedy(format!("Or run a kernel with commit {}.", BUG.known().fix), None);
     }

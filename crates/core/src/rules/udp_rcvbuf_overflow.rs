@@ -3,6 +3,7 @@
 use super::prelude::*;
 use super::sockets::{self, Share};
 use crate::model::SocketKind;
+use crate::plan::{Fix, Knob};
 
 pub const RULE: Rule = Rule {
     cause: Cause::UdpRcvbufOverflow,
@@ -93,7 +94,8 @@ fn advised_size(share: &Share) -> u64 {
         .iter()
         .map(|drops| drops.largest_burst)
         .max()
-        .unwrap_or(share.loss.packets);
+        // One burst can straddle a few snapshots.
+        .map_or(share.loss.packets, |burst| burst.saturating_mul(4).min(share.loss.packets));
     let limit = share.limit().unwrap_or(0).min(1 << 30);
     let needed = burst
         .saturating_mul(true_size)
@@ -108,31 +110,62 @@ fn enlarge(view: &View, share: &Share, finding: &mut Finding) {
     let chosen = share.loss.examples().find_map(|example| example.buffer_chosen);
     // The kernel doubles a request, to allow for its own overhead.
     let request = size / 2;
-    let raise_max = format!("sysctl -w {MAX}={request}");
+    let raise_max = [(MAX, Value::Number(request))];
+    if let Some((owner, socket)) = share.owner().zip(share.inode()) {
+        finding.fixes.push(Fix {
+            spot: Some(spot),
+            knob: Knob::SocketBuffer { pid: owner.pid, socket },
+            new: Value::Number(size),
+            why: format!(
+                "Enlarge the open socket of {}, so that it needs no restart.",
+                share.subject("")
+            ),
+        });
+    }
     match (share.limit(), max) {
         (Some(limit), Some(max)) if limit == max.saturating_mul(2) && chosen != Some(false) => {
             finding.summary += &format!(" {MAX} capped what the program asked for.");
-            finding.cite(format!("the limit is exactly 2 x {MAX} ({}): the request was cut down", number(max)), "sysctl");
-            finding.remedy(
-                format!("Raise {MAX} from {} (host-wide) and restart the program; it must ask for {} bytes or more.", number(max), number(request)),
-                raise_max,
-            );
-        }
-        (Some(limit), _) if chosen == Some(true) || default.is_some_and(|default| default != limit) => {
-            let is_allowed = max.is_some_and(|max| max >= request);
-            finding.remedy(
+            finding.cite(
                 format!(
-                    "The program set SO_RCVBUF to {} bytes: have it ask for {}{}.",
-                    number(limit / 2),
-                    number(request),
-                    if is_allowed { format!(", which {MAX} allows") } else { format!(", and raise {MAX} (host-wide) to allow that") },
+                    "the limit is exactly 2 x {MAX} ({}): the request was cut down",
+                    number(max)
                 ),
-                (!is_allowed).then_some(raise_max),
+                "sysctl",
+            );
+            set_on_host(
+                finding,
+                format!(
+                    "Raise {MAX} from {} (host-wide) and restart the program; it must ask for {} bytes or more.",
+                    number(max),
+                    number(request)
+                ),
+                &raise_max,
             );
         }
-        _ => finding.remedy(
-            format!("Give sockets {} bytes, by SO_RCVBUF or by the host-wide default, and restart the program.", number(size)),
-            format!("sysctl -w {MAX}={} {DEFAULT}={size}", size.max(max.unwrap_or(0))),
+        (Some(limit), _)
+            if chosen == Some(true) || default.is_some_and(|default| default != limit) =>
+        {
+            let ask = format!(
+                "The program set SO_RCVBUF to {} bytes: have it ask for {}",
+                number(limit / 2),
+                number(request)
+            );
+            match max.is_some_and(|max| max >= request) {
+                true => finding.remedy(format!("{ask}, which {MAX} allows."), None),
+                false => set_on_host(
+                    finding,
+                    format!("{ask}, and raise {MAX} (host-wide) to allow that."),
+                    &raise_max,
+                ),
+            }
+        }
+        _ => set_on_host(
+            finding,
+            format!(
+                "Give sockets {} bytes, by SO_RCVBUF or by the host-wide default, and restart the program.",
+                number(size)
+            ),
+            &[(MAX, Value::Number(size.max(max.unwrap_or(0)))), (DEFAULT, Value::Number(size))],
         ),
     }
 }

@@ -133,7 +133,8 @@ impl Ethtool<'_> {
         Ok((0..count).map_while(|at| reply.u64_at(8 + at * 8)).collect())
     }
 
-    fn ask(&mut self, words: &[u32]) -> io::Result<Bytes<'_>> {
+    /// Sends any request, given as the words of its structure.
+    pub fn ask(&mut self, words: &[u32]) -> io::Result<Bytes<'_>> {
         let buffer = self.buffer.bytes();
         for (place, word) in buffer.chunks_exact_mut(4).zip(words) {
             place.copy_from_slice(&word.to_ne_bytes());

@@ -51,7 +51,11 @@ pub fn char_device(device: &Device) -> Option<Target> {
 
 /// A sysfs that shows this thread's namespace. It is attached nowhere, and ends when closed.
 pub fn private_sysfs() -> io::Result<OwnedFd> {
+    mount_sysfs(MountAttrFlags::MOUNT_ATTR_RDONLY)
+}
+
+pub fn mount_sysfs(flags: MountAttrFlags) -> io::Result<OwnedFd> {
     let context = mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     mount::fsconfig_create(&context)?;
-    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
+    Ok(mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, flags)?)
 }

@@ -11,6 +11,7 @@ mod run;
 mod serve;
 
 use anyhow::Result;
+pub use run::{load_key, resolve};
 
 use crate::output::Status;
 

@@ -1,0 +1,102 @@
+//! What the commands that change a host share: consent, the journal, and plain output.
+
+use std::io::{BufRead, IsTerminal, Write};
+use std::path::PathBuf;
+
+use anyhow::{Result, bail, ensure};
+use dropsleuth_core::text::printable;
+use dropsleuth_linux::apply::{JournalId, Outcome, Store, Undone};
+use maud::html;
+use serde_json::json;
+
+use crate::files;
+use crate::output::{self, Section, Status};
+use crate::render::html::page;
+use crate::render::terminal::Terminal;
+
+#[derive(clap::Args)]
+pub struct CommonArgs {
+    /// Where the undo journals are kept
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/dropsleuth", global = true)]
+    pub state_dir: PathBuf,
+
+    /// Do not ask first
+    #[arg(short, long, global = true)]
+    pub yes: bool,
+
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+
+    /// Also write the result as one self-contained web page
+    #[arg(long, value_name = "FILE", global = true)]
+    html: Option<PathBuf>,
+}
+
+impl CommonArgs {
+    /// Call before any change, so that a bad `--html` path does not waste it.
+    pub fn check(&self) -> Result<()> {
+        self.html.as_deref().map_or(Ok(()), files::check_writable)
+    }
+
+    /// Shows what is about to happen, and goes on only after a yes.
+    pub fn ask(&self, question: &str, show: impl FnOnce(&mut Terminal)) -> Result<()> {
+        if self.yes {
+            return Ok(());
+        }
+        let mut text = Terminal::new();
+        show(&mut text);
+        write!(anstream::stderr(), "{}\n{question} [y/N] ", text.finish())?;
+        let (input, mut answer) = (std::io::stdin(), String::new());
+        if !input.is_terminal() {
+            note("");
+            bail!("nothing was changed: there is no terminal to ask on, so add --yes");
+        }
+        input.lock().read_line(&mut answer)?;
+        ensure!(
+            ["y", "yes"].contains(&answer.trim().to_lowercase().as_str()),
+            "nothing was changed"
+        );
+        Ok(())
+    }
+
+    pub fn emit(&self, title: &str, result: &dyn Section) -> Result<Status> {
+        if self.json {
+            let mut json = json!({ "schema": dropsleuth_core::report::SCHEMA });
+            result.json().into_iter().for_each(|(key, value)| json[key] = value);
+            output::print_json(&json)?;
+        } else {
+            let mut text = Terminal::new();
+            result.text(&mut text);
+            output::print(&text.finish())?;
+        }
+        if let Some(path) = &self.html {
+            let page = page(title, "", html! { section { (result.html()) } }).into_string();
+            files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
+        }
+        Ok(Status::Done)
+    }
+}
+
+/// Progress. A terminal that is gone must not stop a change halfway.
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
+/// Undoes a journal, and fails unless all that still exists is as it was.
+pub fn put_back(store: &Store, id: JournalId) -> Result<Vec<Undone>> {
+    let undone = store.undo(id)?;
+    let failures = undone.iter().filter_map(|Undone { entry, outcome }| match outcome {
+        Outcome::Failed(why) => Some(format!("{} was {}: {why}", entry.setting, entry.old)),
+        _ => None,
+    });
+    let failures: Vec<String> = failures.collect();
+    ensure!(
+        failures.is_empty(),
+        "not everything could be put back:\n{}\nRun `dropsleuth tune undo` again, or give up by \
+         removing {}",
+        failures.join("\n"),
+        store.file(id).display()
+    );
+    Ok(undone)
+}

@@ -1,0 +1,93 @@
+//! `--revert-after`: a process that outlives its terminal and undoes what nobody confirms.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::plan::{Journal, Purpose};
+use dropsleuth_linux::apply::{JournalId, Store};
+use maud::{Markup, html};
+use serde_json::{Value, json};
+
+use crate::changing::{CommonArgs, put_back};
+use crate::interrupt;
+use crate::output::{self, Section, Status};
+use crate::render::terminal::{PLAIN, Terminal};
+
+const READY: &str = "ready\n";
+const STEP: Duration = Duration::from_millis(200);
+
+#[derive(clap::Args)]
+pub struct Args {
+    journal: JournalId,
+    milliseconds: u64,
+}
+
+/// Returns once the timer no longer depends on this process or its terminal.
+pub fn start(state_dir: &Path, id: JournalId, time: Duration) -> Result<()> {
+    let mut command = Command::new("/proc/self/exe");
+    std::os::unix::process::CommandExt::arg0(&mut command, "dropsleuth")
+        .args(["tune", "timer", &id.to_string(), &time.as_millis().to_string(), "--state-dir"])
+        .arg(std::path::absolute(state_dir)?)
+        .current_dir("/")
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
+    let mut timer = command.spawn().context("cannot start the timer")?;
+    let mut line = String::new();
+    timer.stdout.take().map(|pipe| BufReader::new(pipe).read_line(&mut line)).transpose()?;
+    ensure!(line == READY, "the timer did not start");
+    Ok(())
+}
+
+pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
+    rustix::process::setsid()?;
+    // Some hosts end all of a session's processes with it. Then the change is undone at once.
+    interrupt::catch();
+    output::print(READY)?;
+    let (start, time) = (Instant::now(), Duration::from_millis(args.milliseconds));
+    let is_open =
+        |journal: Option<Journal>| journal.is_some_and(|j| j.purpose == Purpose::Unconfirmed);
+    let is_pending = || Store::peek(&common.state_dir, args.journal).map_or(true, is_open);
+    while is_pending() && start.elapsed() < time && !interrupt::requested() {
+        std::thread::sleep(STEP.min(time.saturating_sub(start.elapsed())));
+    }
+    if is_pending() {
+        let store = Store::wait_for(&common.state_dir)?;
+        // It may have been confirmed while this waited for the lock.
+        is_pending().then(|| put_back(&store, args.journal)).transpose()?;
+    }
+    Ok(Status::Done)
+}
+
+pub fn confirm(common: &CommonArgs) -> Result<Status> {
+    const NOTHING: &str = "no change awaits confirmation; if its time ran out, it has been undone";
+    ensure!(Store::exists(&common.state_dir), NOTHING);
+    let store = Store::open(&common.state_dir)?;
+    let mut journals = store.journals()?.into_iter();
+    let pending = journals.find(|(_, journal)| journal.purpose == Purpose::Unconfirmed);
+    let (id, mut journal) = pending.context(NOTHING)?;
+    journal.purpose = Purpose::Tune;
+    store.save(id, &journal)?;
+    common.emit("Confirmed", &Confirmed)
+}
+
+struct Confirmed;
+
+const KEPT: &str = "The change stays until reboot. `tune undo` still takes it back.";
+
+impl Section for Confirmed {
+    fn json(&self) -> Vec<(&'static str, Value)> {
+        vec![("confirmed", json!(true))]
+    }
+
+    fn text(&self, out: &mut Terminal) {
+        out.line(&[(PLAIN, KEPT)]);
+    }
+
+    fn html(&self) -> Markup {
+        html! { p { (KEPT) } }
+    }
+}

@@ -1,0 +1,75 @@
+//! Whether a change helped, from the loss under the same load before and after it.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use crate::report::{Cause, Report};
+use crate::text::{count, number};
+
+/// A smaller gain could as well be chance.
+const LEAST_GAIN: f64 = 0.2;
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Measured {
+    /// Packets lost to the causes that the plan is for.
+    pub lost: u64,
+    /// Packets lost to other causes, leaving out those that may be intended.
+    pub lost_otherwise: u64,
+    pub command_succeeded: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct Proof {
+    pub before: Measured,
+    pub after: Measured,
+}
+
+impl Measured {
+    pub fn new(report: &Report, causes: &BTreeSet<Cause>, command_succeeded: bool) -> Self {
+        let sum = |aimed_at: bool| {
+            let losses = report.losses().filter(|loss| causes.contains(&loss.cause) == aimed_at);
+            let losses = losses.filter(|loss| aimed_at || !loss.cause.may_be_intended());
+            losses.filter_map(|loss| loss.packets).fold(0, u64::saturating_add)
+        };
+        Self { lost: sum(true), lost_otherwise: sum(false), command_succeeded }
+    }
+}
+
+impl Proof {
+    /// Why the change should not stay, if it should not.
+    pub fn objection(&self) -> Option<String> {
+        let Self { before, after } = self;
+        let moved = after.lost_otherwise.saturating_sub(before.lost_otherwise);
+        let is_gain = |left: u64| left as f64 <= before.lost as f64 * (1.0 - LEAST_GAIN);
+        if before.command_succeeded && !after.command_succeeded {
+            Some("the command succeeded before the change and failed after it".to_owned())
+        } else if !is_gain(after.lost) {
+            let (before, after) = (count(before.lost, "packet"), number(after.lost));
+            Some(format!("the loss is no better: {before} before, {after} after"))
+        } else if !is_gain(after.lost.saturating_add(moved)) {
+            Some(format!("the loss only moved: other causes lost {} more", number(moved)))
+        } else {
+            None
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn objection(lost: u64, lost_otherwise: u64, command_succeeded: bool) -> Option<String> {
+        let before = Measured { lost: 400, lost_otherwise: 1000, command_succeeded: true };
+        Proof { before, after: Measured { lost, lost_otherwise, command_succeeded } }.objection()
+    }
+
+    #[test]
+    fn only_a_clear_gain_is_kept() {
+        assert_eq!(objection(0, 1010, true), None);
+        assert_eq!(objection(320, 1000, true), None);
+        assert!(objection(390, 0, true).unwrap().contains("no better"));
+        assert!(objection(0, 1400, true).unwrap().contains("only moved"));
+        assert!(objection(0, 0, false).unwrap().contains("failed after"));
+    }
+}
