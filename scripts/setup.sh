@@ -23,6 +23,8 @@ ethtool      ethtool         ethtool
 conntrack    conntrack       conntrack-tools
 ping         iputils-ping    iputils
 tcpdump      tcpdump         tcpdump
+tshark       tshark          wireshark-cli
+qemu-system-x86_64 qemu-system-x86 qemu-system-x86
 python3      python3         python3
 git          git             git
 ifconfig     net-tools       net-tools
@@ -56,7 +58,6 @@ prometheus-node-exporter prometheus-node-exporter node-exporter
 jq           jq              jq
 /usr/bin/time time           time
 tcptrace     tcptrace        tcptrace
-tshark       tshark          wireshark-cli
 iperf3       iperf3          iperf3
 sockperf     sockperf        sockperf
 '
@@ -86,6 +87,13 @@ install_packages() {
         # One broken repository fails the update, though the others may have all that we need.
         "${apt[@]}" update || true
         "${apt[@]}" install -y --no-install-recommends "$@" </dev/null
+        # Debian starts servers as it installs them. The tests start their own, on loopback.
+        local package
+        for package in "$@"; do
+            if [[ -d /run/systemd/system && $package =~ ^(prometheus|victoria-metrics) ]]; then
+                "${sudo[@]}" systemctl disable --now "$package" || true
+            fi
+        done
     elif has dnf; then
         "${sudo[@]}" dnf install -y "$@"
     else

@@ -42,6 +42,19 @@ fn rules_that_cannot_be_told_apart_are_listed() -> Result<()> {
 }
 
 #[test]
+fn two_rules_without_counters_are_told_apart_by_port() -> Result<()> {
+    needs_root!(Ok(()));
+    let chains = format!("chain c {{ {INPUT}; udp dport 7 drop; udp dport 8 drop; }}");
+    let found = findings(&chains, &[(7, 3000), (8, 2), (7, 1000)])?;
+    let expected = [
+        (Some(4000), Some("nft ip t c handle 2: udp dport 7 drop")),
+        (Some(2), Some("nft ip t c handle 3: udp dport 8 drop")),
+    ];
+    assert_eq!(rules(&found), expected);
+    Ok(())
+}
+
+#[test]
 fn an_earlier_chain_shields_a_later_one() -> Result<()> {
     needs_root!(Ok(()));
     let chains = format!(

@@ -8,7 +8,7 @@ use dropsleuth_lab::needs_root;
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::running::{Agent, Scene};
-use crate::support::{BINARY, Outcome, command, only_finding};
+use crate::support::{BINARY, Outcome, command, only_finding, rendered_page};
 
 #[test]
 fn the_page_shows_the_timeline_and_keeps_names_as_text() {
@@ -17,20 +17,7 @@ fn the_page_shows_the_timeline_and_keeps_names_as_text() {
     let agent = Agent::start(&mut scene.command());
     let truth = scene.burst();
     agent.catch_up();
-    let mut browser = Command::new("chromium");
-    browser.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--no-proxy-server",
-        "--dump-dom",
-    ]);
-    browser.args([
-        "--disable-background-networking",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    ]);
-    browser.arg(format!("--user-data-dir={}", scene.state.path().join("browser").display()));
-    let page = Outcome::of(browser.arg(format!("{}/?since=5m", agent.url))).expect_status(0).stdout;
+    let page = rendered_page(&format!("{}/?since=5m", agent.url));
     let heading = format!("<h1>{truth} packets lost: UDP receive buffer full</h1>");
     for part in
         [&heading, "udp-rcvbuf-overflow</title></rect>", "<h2>Incidents", "page\">5m", "&lt;u&gt;x"]

@@ -4,8 +4,10 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Command;
 
+use dropsleuth_core::model::Example;
 use dropsleuth_core::report::Cause;
 use dropsleuth_lab::{Family, Owner, needs_root, traffic, wait_until};
+use dropsleuth_linux::trace::{TraceOptions, Tracer};
 use dropsleuth_packets::file::Reader;
 
 use super::support::{dropsleuth, only_finding};
@@ -120,7 +122,22 @@ fn healthy_drops_are_hidden_unless_all_are_wanted() {
         ["--json --port 7", "--json --port 7 --all"].map(|it| Tracing::start([&server], it));
     let unread = traffic::listen_udp(&server, link.far.at(7)).unwrap();
     traffic::send_udp(&client, link.far.at(7), 6, 10).unwrap();
+    // The kernel empties a closed socket's queue only after an RCU grace period.
+    let watched = TraceOptions { netns: Some(vec![server.id()]), ..TraceOptions::default() };
+    let mut witness = Tracer::attach(&watched).unwrap();
     drop(unread);
+    let mut freed = 0;
+    wait_until("the queue to be emptied", || {
+        let to_port_7 =
+            |example: &Example| example.flow.and_then(|it| it.ports).is_some_and(|it| it.1 == 7);
+        let ours = witness
+            .read()
+            .into_iter()
+            .filter(|tally| freed > 0 || tally.examples.iter().any(to_port_7));
+        freed += ours.map(|tally| tally.events).sum::<u64>();
+        Ok(freed >= 6)
+    })
+    .unwrap();
     let [hidden, all] =
         traces.map(|tracing| tracing.finish().expect_status(0).json()["trace"].take());
     assert_eq!([&hidden["drops"], &hidden["healthy_hidden"], &all["drops"]], [0, 6, 6]);

@@ -90,6 +90,8 @@ pub fn rendered_page(page: &str) -> String {
         "--disable-background-networking",
         "--disable-component-update",
         "--disable-sync",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
         "--dump-dom",
     ];
     let profile = tempfile::tempdir().unwrap();

@@ -32,7 +32,8 @@ pub struct DropSite {
     pub ifindex: Option<u32>,
     /// The inode of the receiving socket.
     pub socket: Option<u64>,
-    /// The destination port, only for UDP and TCP packets dropped at a socket or for want of one.
+    /// The destination port, only for UDP and TCP packets dropped at a socket, for want of one,
+    /// or by the firewall on their way to a service.
     pub port: Option<u16>,
     /// Zero for buffers that are no network packets (netlink, Unix sockets).
     pub ethertype: u16,

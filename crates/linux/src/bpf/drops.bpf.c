@@ -91,6 +91,8 @@ static __always_inline bool is_watched(const struct site *site, const struct con
 	return bpf_map_lookup_elem(&namespaces, &site->netns);
 }
 
+#define FIRST_CLIENT_PORT 32768
+
 // Fills in all but the example's details. False if the drop is in a namespace that we do not watch.
 static __always_inline bool locate(struct drop *drop, struct sk_buff *skb, u64 *arguments,
 				   const struct control *settings, const bool direct)
@@ -136,8 +138,14 @@ static __always_inline bool locate(struct drop *drop, struct sk_buff *skb, u64 *
 		drop->sk = NULL;
 	}
 	barrier();
-	if ((drop->sk || was_delivered(packet)) && has_ports(packet))
-		site->port = destination_port(packet);
+	if (has_ports(packet)) {
+		u16 port = destination_port(packet);
+		// A service's port tells firewall rules apart; a client's would only fill the map.
+		bool is_filtered = site->reason && site->reason == settings->firewall_reason &&
+				   port < FIRST_CLIENT_PORT;
+		if (drop->sk || was_delivered(packet) || is_filtered)
+			site->port = port;
+	}
 	barrier();
 	return true;
 }

@@ -34,6 +34,7 @@ struct control {
 	u32 filter_netns;
 	u32 first_netns[4]; // are in the filter's map too, but these are quicker to test
 	u32 withhold_reasons;
+	u32 firewall_reason; // zero where the kernel has none
 	u32 epoch;
 	u32 round; // rises with each read
 	u32 keys_deleted, repeats_taken;

@@ -48,6 +48,7 @@ pub struct Control {
     pub filter_netns: u32,
     pub first_netns: [u32; 4],
     pub withhold_reasons: u32,
+    pub firewall_reason: u32,
     pub epoch: u32,
     pub round: u32,
     pub keys_deleted: u32,

@@ -195,6 +195,7 @@ impl Tracer {
         let reasons = self.reasons.get_or_init(|| Reasons::of(&kernel));
         rings.full_reason = reasons.value_of("FULL_RING").unwrap_or(0);
         rings.learn(&kernel);
+        self.program.control.firewall_reason = reasons.value_of("NETFILTER_DROP").unwrap_or(0);
         self.program.publish();
     }
 
