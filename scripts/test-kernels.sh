@@ -40,6 +40,11 @@ fault_groups() {
 run_lab() {
     local turn=$1 faults
     while read -ra faults; do
+        if [[ $(uname -r) == 6.1.* && ${faults[*]} == conntrack-insert-race ]]; then
+            echo "skipped       ${faults[*]}: this kernel resolves the clash, and loses nothing"
+            turn=$((turn + 1))
+            continue
+        fi
         check "$binary" lab run "${faults[@]}" --check
         if ((turn++ % 2)); then
             check "$binary" lab run "${faults[@]}" --check --no-trace
@@ -53,7 +58,8 @@ in_guest() {
     local turn=$1
     # First, because these need a kernel that has loaded no modules yet.
     run_tests collect --ignored --test-threads 1
-    run_tests trace
+    # On newer kernels the tracer takes the same paths as on the host, where these ran already.
+    [[ $(uname -r) != 6.1.* ]] || run_tests trace
     run_tests capture --ignored
     run_lab "$turn"
     # Host-wide settings need only one kernel, and the Geneve collapse needs this one.

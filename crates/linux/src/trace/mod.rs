@@ -8,9 +8,9 @@ pub(crate) mod reasons;
 mod rings;
 pub(crate) mod symbols;
 
-use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, Instant};
 use std::{env, mem};
 
@@ -75,15 +75,34 @@ struct Details {
 pub struct Tracer {
     program: Program,
     attachment: Attachment,
-    /// Loaded when first needed, so that watching starts sooner.
-    reasons: OnceCell<Reasons>,
+    reasons: Reasons,
     symbols: Symbols,
     counts: Counts,
     details: HashMap<Key, Details>,
     new_keys: Vec<Key>,
     misses: u64,
     /// The modules of tap drivers that were there when their rings were last looked for.
-    ring_modules: Option<Vec<&'static str>>,
+    ring_modules: Vec<&'static str>,
+}
+
+/// What the program and its reader need to know from BTF.
+struct KernelTypes {
+    reasons: Reasons,
+    rings: rings::RingLayout,
+    modules: Vec<&'static str>,
+}
+
+impl KernelTypes {
+    fn read(withhold_reasons: bool) -> Self {
+        let mut rings: rings::RingLayout = bytemuck::Zeroable::zeroed();
+        let modules = rings.modules_to_learn_from();
+        let kernel = Btf::kernel();
+        let reasons =
+            kernel.as_ref().filter(|_| !withhold_reasons).map(Reasons::of).unwrap_or_default();
+        rings.full_reason = reasons.value_of("FULL_RING").unwrap_or(0);
+        kernel.inspect(|kernel| rings.learn(kernel));
+        Self { reasons, rings, modules }
+    }
 }
 
 impl Tracer {
@@ -93,12 +112,16 @@ impl Tracer {
             return Err(TraceError::Unprivileged);
         }
         let attach = |attachment| Program::attach(attachment, options).map(|it| (it, attachment));
-        let attached = if options.force_raw_tp {
-            attach(Attachment::Raw)
-        } else {
-            attach(Attachment::Btf).or_else(|_| attach(Attachment::Raw))
+        let load = || match options.force_raw_tp {
+            true => attach(Attachment::Raw),
+            false => attach(Attachment::Btf).or_else(|_| attach(Attachment::Raw)),
         };
-        let (program, attachment) = attached.map_err(|error| {
+        // Loading the program and searching the kernel's types are the two slow parts of starting.
+        let (attached, types) = thread::scope(|scope| {
+            let types = scope.spawn(|| KernelTypes::read(options.withhold_reasons));
+            (load(), types.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let (mut program, attachment) = attached.map_err(|error| {
             if !Path::new("/sys/kernel/btf/vmlinux").exists() {
                 TraceError::NoBtf
             } else if program::is_refusal(&error) {
@@ -107,37 +130,35 @@ impl Tracer {
                 TraceError::Rejected(format!("{error:#}"))
             }
         })?;
+        program.control.rings = types.rings;
+        program.control.firewall_reason = types.reasons.value_of("NETFILTER_DROP").unwrap_or(0);
+        program.publish();
         Ok(Self {
             program,
             attachment,
-            reasons: if options.withhold_reasons {
-                Reasons::default().into()
-            } else {
-                OnceCell::new()
-            },
+            reasons: types.reasons,
             symbols: Symbols::default(),
             counts: Counts::default(),
             details: HashMap::new(),
             new_keys: Vec::new(),
             misses: 0,
-            ring_modules: None,
+            ring_modules: types.modules,
         })
     }
 
-    /// The first call takes some milliseconds: make it once watching has begun.
     pub fn describe(&self) -> Tracing {
         let attachment = match self.attachment {
             Attachment::Btf => "tp_btf",
             Attachment::Raw => "raw_tp",
         };
-        Tracing { attachment: attachment.into(), reasons: self.reasons().exist() }
+        Tracing { attachment: attachment.into(), reasons: self.reasons.exist() }
     }
 
     /// The drops since the previous read, one tally for each site.
     pub fn read(&mut self) -> Vec<Tally> {
         self.find_rings();
         let mut changes = self.counts.read(&mut self.program);
-        changes.retain(|change| self.reasons().is_drop(change.key.reason));
+        changes.retain(|change| self.reasons.is_drop(change.key.reason));
         self.program.control.round = self.program.control.round.wrapping_add(1);
         self.take_samples();
         self.symbols.resolve(changes.iter().map(|change| change.key.location));
@@ -182,29 +203,21 @@ impl Tracer {
         }
     }
 
-    /// Tells the program where taps keep their rings: at first, and when a driver was loaded.
+    /// Tells the program where taps keep their rings, when a driver was loaded meanwhile.
     fn find_rings(&mut self) {
         let rings = &mut self.program.control.rings;
         let modules = rings.modules_to_learn_from();
-        if self.ring_modules.as_ref().is_some_and(|tried| modules.iter().all(|m| tried.contains(m)))
-        {
+        if modules.iter().all(|module| self.ring_modules.contains(module)) {
             return;
         }
-        self.ring_modules = Some(modules);
+        self.ring_modules = modules;
         let Some(kernel) = Btf::kernel() else { return };
-        let reasons = self.reasons.get_or_init(|| Reasons::of(&kernel));
-        rings.full_reason = reasons.value_of("FULL_RING").unwrap_or(0);
         rings.learn(&kernel);
-        self.program.control.firewall_reason = reasons.value_of("NETFILTER_DROP").unwrap_or(0);
         self.program.publish();
     }
 
     fn site(&self, key: &Key) -> DropSite {
-        key.site(self.reasons().name(key.reason), self.symbols.name(key.location))
-    }
-
-    fn reasons(&self) -> &Reasons {
-        self.reasons.get_or_init(Reasons::load)
+        key.site(self.reasons.name(key.reason), self.symbols.name(key.location))
     }
 
     fn take_samples(&mut self) {
@@ -212,7 +225,7 @@ impl Tracer {
         for _ in 0..capacity + MAX_QUEUED_REPEATS {
             let Some(sample) = self.program.next_sample() else { break };
             let key = sample.key;
-            if !self.reasons().is_drop(key.reason) {
+            if !self.reasons.is_drop(key.reason) {
                 continue;
             }
             if let Some(function) = sample.function() {
