@@ -1,12 +1,14 @@
 # Every target first installs the packages that it lacks (scripts/setup.sh).
 export PATH := $(PATH):$(or $(CARGO_HOME),$(HOME)/.cargo)/bin:/usr/sbin:/sbin
 
-BINARY := $(or $(CARGO_TARGET_DIR),target)/release/dropsleuth
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BINARY := $(TARGET)/release/dropsleuth
 BENCHES ?= $(filter-out benches/lib.sh,$(wildcard benches/*.sh))
 KERNELS ?= 6.1 6.12
-SCRIPTS = .ci/run $(shell find . -name target -prune -o -name '*.sh' -print)
+FUZZ_SECONDS ?= 180
+SCRIPTS = .ci/run $(wildcard packaging/debian/p*) $(shell find . -name target -prune -o -name '*.sh' -print)
 
-.PHONY: run build test test-kernels lint bench
+.PHONY: run build test dist test-package test-kernels fuzz lint bench
 
 # Diagnoses this host; pass flags as ARGS='--duration 30s'. Status 1 only means that loss was found.
 run: build
@@ -22,16 +24,34 @@ test:
 	@scripts/setup.sh build test
 	scripts/test.sh $(if $(SUDO_TESTS),--config "target.'cfg(unix)'.runner = '$(CURDIR)/scripts/as-root.sh'")
 
-# The tracer's tests and the whole lab on Debian's stock kernels, in QEMU.
-test-kernels: build
+# A static binary, a tarball and a .deb, in target/dist.
+dist:
+	@scripts/setup.sh build dist
+	scripts/dist.sh
+
+# Installs the package in QEMU, and solves the incidents of docs/incidents.md with it.
+test-package: dist
 	@scripts/setup.sh test guest
-	scripts/test-kernels.sh $(BINARY) $(KERNELS)
+	scripts/test-package.sh
+
+# The tracer's tests and the whole lab on Debian's stock kernels, in QEMU.
+test-kernels: dist
+	@scripts/setup.sh test guest
+	scripts/test-kernels.sh $(abspath $(TARGET))/dist/dropsleuth $(KERNELS)
+
+# Each parser for FUZZ_SECONDS; PARSERS='text probe' chooses some.
+fuzz:
+	@scripts/setup.sh build fuzz
+	scripts/fuzz.sh $(FUZZ_SECONDS) $(PARSERS)
 
 lint:
 	@scripts/setup.sh build lint
 	cargo fmt --check
+	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) --locked -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
+	scripts/check-bpf.sh
 
 # BENCHES=benches/NAME.sh runs one.
 bench: build

@@ -1,5 +1,5 @@
 #!/bin/bash
-# The cost of one snapshot: against iproute2 listing the same devices, and as the host grows.
+# The cost of one snapshot against iproute2, and how it and a whole `diagnose` grow with the host.
 # shellcheck source=benches/lib.sh
 source "$(dirname "$0")/lib.sh"
 isolate "$@"
@@ -33,6 +33,16 @@ measure_peer() {
     calculate "($seconds) * 1e6" >>"$scratch/peer"
 }
 
+# measure_diagnose NAME: CPU seconds and peak memory of a traced run over all the namespaces.
+measure_diagnose() {
+    local TIMEFORMAT='%3U + %3S' netns=(/run/netns/*) seconds
+    seconds=$({ time /usr/bin/time -f %M -a -o "$scratch/$1.diagnose_kib" \
+        "$dropsleuth" diagnose --json --duration 3s "${netns[@]/#/--netns=}" >"$scratch/$1.json"; } 2>&1)
+    jq -e ".coverage | .traced and .namespaces == ${#netns[@]}" "$scratch/$1.json" >/dev/null ||
+        fail "diagnose did not trace every namespace"
+    calculate "($seconds) * 1000" >>"$scratch/$1.diagnose_ms"
+}
+
 figure() {
     median "$scratch/$1"
 }
@@ -51,10 +61,18 @@ per_device() {
 }
 
 ip netns del n1
-populate 1 25 9
-for _ in $(seq $rounds); do measure medium; done
-populate 26 250 9
-for _ in $(seq $rounds); do measure large; done
+populate 1 25 4
+for _ in $(seq $rounds); do
+    measure medium
+    measure_diagnose medium
+done
+populate 26 250 4
+for _ in $(seq $rounds); do
+    measure large
+    measure_diagnose large
+done
+ratio_at_most "diagnose, 250 namespaces, ms (25)" "$(figure large.diagnose_ms)" "$(figure medium.diagnose_ms)" 10
+ratio_at_most "its memory, KiB" "$(figure large.diagnose_kib)" "$(figure medium.diagnose_kib)" 10
 ratio_at_most "ns a device, 250 namespaces (25)" "$(per_device large)" "$(per_device medium)" 1.5
 for name in small medium large; do
     echo "$(figure $name.namespaces) namespaces, $(figure $name.devices) devices:" \

@@ -8,6 +8,20 @@ export PATH=/bin
 
 while read -r module; do insmod "/$module"; done </order
 nine_p=trans=virtio,version=9p2000.L,msize=512000
+
+if [ -d /bare ]; then
+    mkdir -p /proc /sys /job
+    mount -t proc proc /proc
+    mount -t sysfs sysfs /sys
+    mount -t devtmpfs devtmpfs /dev
+    mount -t 9p -o "$nine_p" job /job
+    ip link set lo up
+    status=0
+    PATH=/bare:/bin sh /job/command </dev/null >>/job/stdout 2>>/job/stderr || status=$?
+    echo $status >/job/status
+    reboot -f
+fi
+
 mount -t 9p -o "$nine_p,ro,cache=loose" root /host
 # An overlay, not an empty /tmp, because the checkout may itself be under /tmp.
 mount -t tmpfs tmpfs /changes

@@ -3,13 +3,14 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-usage="usage: $0 6.1|6.12 [--timeout SECONDS] [--share DIR] [--pin] -- COMMAND...
+usage="usage: $0 6.1|6.12 [--timeout SECONDS] [--share DIR] [--pin] [--bare PROGRAM] -- COMMAND...
        $0 6.1|6.12 --where
 
 The guest sees this host's files and starts in this directory. What it writes is thrown away,
 except in the --share directory. The exit status is the command's; 124 after the timeout
 (600 s); 125 if the guest could not run it. --pin gives each of its CPUs a host CPU of its own,
-which races need. --where only prints the directory that the kernel is cached in."
+which races need. With --bare it has no files but busybox and PROGRAM.
+--where only prints the directory that the kernel is cached in."
 
 scripts=$(dirname "$(realpath "$0")")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/dropsleuth
@@ -67,11 +68,13 @@ make_initramfs() {
     cp "$scripts/guest-init.sh" "$root/init"
     printf %s "$kernel/modules" >"$root/modules-path"
     printf %s "$share" >"$root/share-path"
+    [[ -z $bare ]] || install -D -t "$root/bare" "$bare"
     {
-        for name in PATH HOME ${!DROPSLEUTH_@} ${!RUST_@}; do
+        for name in ${!DROPSLEUTH_@} ${!RUST_@}; do
             printf 'export %s=%q\n' "$name" "${!name}"
         done
-        printf 'export DROPSLEUTH_DISPOSABLE_HOST=1\ncd %q && exec' "$PWD"
+        [[ -n $bare ]] || printf 'export PATH=%q HOME=%q\ncd %q || exit 125\n' "$PATH" "$HOME" "$PWD"
+        printf 'export DROPSLEUTH_DISPOSABLE_HOST=1\nexec'
         printf ' %q' "$@"
     } >"$job/command"
     (cd "$root" && find . | cpio --quiet -o -H newc) >"$job/initramfs.cpio"
@@ -94,7 +97,7 @@ pin_cpus() {
     done
 }
 
-series=${1-} timeout=600 share='' pin=''
+series=${1-} timeout=600 share='' pin='' bare=''
 [[ $series =~ ^[0-9]+\.[0-9]+$ ]] || fail "$usage"
 shift
 if [[ $* == --where ]]; then
@@ -106,6 +109,7 @@ while (($# > 1)) && [[ $1 != -- ]]; do
     --pin) pin=1 && shift && continue ;;
     --timeout) timeout=$2 ;;
     --share) share=$(realpath -e "$2") || fail "--share needs a directory" ;;
+    --bare) bare=$(realpath -e "$2") || fail "--bare needs a program" ;;
     *) fail "$usage" ;;
     esac
     shift 2
@@ -123,8 +127,9 @@ trap '[[ -z $guest ]] || kill "$guest" 2>/dev/null || true; rm -rf "$job"' EXIT
 make_initramfs "$@"
 touch "$job"/{stdout,stderr,console}
 
-qemu=(qemu-system-x86_64 -accel "tcg,thread=multi" -smp 2 -m 1536 -nic none -nodefaults -no-reboot
-    -display none -serial "file:$job/console" -kernel "$kernel/vmlinuz" -initrd "$job/initramfs.cpio"
+# Without rdrand, a fresh guest has no entropy and getrandom() blocks.
+qemu=(qemu-system-x86_64 -accel "tcg,thread=multi" -cpu "qemu64,+rdrand" -smp 2 -m 1536 -nic none
+    -nodefaults -no-reboot -display none -serial "file:$job/console" -kernel "$kernel/vmlinuz" -initrd "$job/initramfs.cpio"
     -append "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests")
 [[ -z $pin ]] || qemu+=(-name "guest,debug-threads=on" -pidfile "$job/pid")
 export_directory root / ,readonly=on

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what is missing, and nothing else: scripts/setup.sh build|test|lint|guest|bench...
+# Installs what is missing, and nothing else: scripts/setup.sh build|test|lint|dist|fuzz|guest|bench...
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin:${CARGO_HOME:-$HOME/.cargo}/bin
 
@@ -42,6 +42,17 @@ victoria-metrics victoria-metrics -
 '
 needs[lint]='
 shellcheck   shellcheck      ShellCheck
+c++          g++             gcc-c++
+jq           jq              jq
+'
+needs[dist]='
+jq           jq              jq
+xz           xz-utils        xz
+'
+needs[fuzz]='
+c++          g++             gcc-c++
+jq           jq              jq
+zstd         zstd            zstd
 '
 needs[guest]='
 qemu-system-x86_64 qemu-system-x86 qemu-system-x86
@@ -114,7 +125,7 @@ check_rust() {
         fail "needs Rust $wanted or newer, found $found. Run 'rustup update', or see https://rustup.rs"
 }
 
-(($#)) || fail "usage: $0 build|test|lint|guest|bench..."
+(($#)) || fail "usage: $0 build|test|lint|dist|fuzz|guest|bench..."
 missing=()
 for purpose in "$@"; do
     [[ -v needs[$purpose] ]] || fail "no list of packages for '$purpose'"

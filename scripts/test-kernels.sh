@@ -27,7 +27,7 @@ run_tests() {
 ALONE='^(bad-checksum-large|conntrack|healthy|ip-reassembly|neighbour|several|tap-queue-full-(burst|qemu|starved))'
 GROUP=6
 
-# Prints the faults, those that run together on one line. The race has a guest of its own.
+# Prints the faults, those that run together on one line. test-package.sh runs the race.
 fault_groups() {
     local list
     list=$("$binary" lab list --json | jq -r '.faults[] | select(.name != "tap-phantom-full") |
@@ -66,13 +66,14 @@ in_guest() {
     if [[ $(uname -r) == 6.1.* ]]; then
         run_tests tune --ignored --test-threads 1
         run_tests bisect --ignored
+    else
+        DROPSLEUTH_BINARY=$binary DROPSLEUTH_SOAK_ROUNDS=12 check "$scripts/../benches/soak.sh"
     fi
 }
 
 in_racy_guest() {
     # These want a fresh kernel too, and this saves them a boot of their own.
     run_tests conntrack kernel:: --include-ignored --test-threads 1
-    check "$binary" lab run tap-phantom-full --check
     # These need kprobes, the racy module, or the fentry that stands in for a newer tracepoint.
     run_tests live_trace --include-ignored --test-threads 1 \
         early_check really_full takes_the_probes almost_full

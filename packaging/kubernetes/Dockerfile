@@ -1,7 +1,7 @@
-# From the top of the checkout, after `make build` on Debian 12 or older:
-#   docker build -f packaging/kubernetes/Dockerfile -t dropsleuth:0.1.0 target/release
+# From the top of the checkout, after `make dist`:
+#   docker build -f packaging/kubernetes/Dockerfile -t dropsleuth:0.1.0 target/dist
 FROM debian:bookworm-slim
-RUN apt-get update && apt-get install -y --no-install-recommends libelf1 ca-certificates \
-    && rm -rf /var/lib/apt/lists/*
-COPY dropsleuth /usr/local/bin/
+COPY *.deb /tmp/
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates /tmp/*.deb \
+    && rm -rf /var/lib/apt/lists/* /tmp/*.deb
 ENTRYPOINT ["dropsleuth"]

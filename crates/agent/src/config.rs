@@ -1,11 +1,10 @@
 //! The agent's settings, as its TOML file spells them.
 
-use std::io::Read;
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use dropsleuth_core::report::Cause;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -14,7 +13,7 @@ use crate::http::client::check_url;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/dropsleuth";
 pub const DEFAULT_PORT: u16 = 9742;
-const LARGEST_FILE: u64 = 1 << 20;
+const LARGEST_FILE_MIB: u64 = 1;
 const SMALLEST_RECORD: u64 = 1_000_000;
 
 #[derive(Debug, Clone, PartialEq, Deserialize)]
@@ -95,12 +94,7 @@ impl Default for Incidents {
 impl Config {
     /// Relative paths in the file start from its folder.
     pub fn load(path: &Path) -> Result<Self> {
-        let read = || -> Result<Self> {
-            let mut text = String::new();
-            std::fs::File::open(path)?.take(LARGEST_FILE + 1).read_to_string(&mut text)?;
-            ensure!(text.len() as u64 <= LARGEST_FILE, "it is larger than 1 MiB");
-            Self::parse(&text)
-        };
+        let read = || Self::parse(&dropsleuth_input::read_text(path, LARGEST_FILE_MIB)?);
         let mut config =
             read().with_context(|| format!("cannot use the config file {}", path.display()))?;
         let tls = config.tls.iter_mut().flat_map(|tls| [&mut tls.cert_file, &mut tls.key_file]);

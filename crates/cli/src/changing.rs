@@ -4,13 +4,12 @@ use std::io::{BufRead, IsTerminal, Write};
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-use dropsleuth_core::text::printable;
+use dropsleuth_core::report::Report;
 use dropsleuth_linux::apply::{JournalId, Outcome, Store, Undone};
 use maud::html;
-use serde_json::json;
 
 use crate::files;
-use crate::output::{self, Section, Status};
+use crate::output::{self, Section, Status, note};
 use crate::render::html::page;
 use crate::render::terminal::Terminal;
 
@@ -18,18 +17,19 @@ use crate::render::terminal::Terminal;
 pub struct CommonArgs {
     /// Where the undo journals are kept
     #[arg(long, value_name = "DIR", default_value = "/var/lib/dropsleuth", global = true)]
+    #[arg(display_order = 90)]
     pub state_dir: PathBuf,
 
     /// Do not ask first
-    #[arg(short, long, global = true)]
+    #[arg(short, long, global = true, display_order = 91)]
     pub yes: bool,
 
     /// Print the result as JSON
-    #[arg(long, global = true)]
+    #[arg(long, global = true, help_heading = "Output")]
     pub json: bool,
 
     /// Also write the result as one self-contained web page
-    #[arg(long, value_name = "FILE", global = true)]
+    #[arg(long, value_name = "FILE", global = true, help_heading = "Output")]
     html: Option<PathBuf>,
 }
 
@@ -62,9 +62,7 @@ impl CommonArgs {
 
     pub fn emit(&self, title: &str, result: &dyn Section) -> Result<Status> {
         if self.json {
-            let mut json = json!({ "schema": dropsleuth_core::report::SCHEMA });
-            result.json().into_iter().for_each(|(key, value)| json[key] = value);
-            output::print_json(&json)?;
+            output::print_json(&output::report_json(&Report::default(), &[result])?)?;
         } else {
             let mut text = Terminal::new();
             result.text(&mut text);
@@ -76,11 +74,6 @@ impl CommonArgs {
         }
         Ok(Status::Done)
     }
-}
-
-/// Progress. A terminal that is gone must not stop a change halfway.
-pub fn note(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", printable(text));
 }
 
 /// Undoes a journal, and fails unless all that still exists is as it was.

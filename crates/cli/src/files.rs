@@ -10,6 +10,8 @@ use dropsleuth_core::format;
 use dropsleuth_core::model::Recording;
 use tempfile::NamedTempFile;
 
+use crate::interrupt;
+
 /// Replaces `path` once `fill` has written everything; on failure the old file stays.
 pub fn write_whole(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
@@ -21,6 +23,8 @@ pub fn write_whole(path: &Path, fill: impl FnOnce(&mut dyn Write) -> Result<()>)
         if is_stream(path) {
             return fill_file(&File::options().write(true).open(path)?);
         }
+        // Ctrl-C would leave the draft behind.
+        interrupt::catch();
         let (draft, target) = draft_for(path)?;
         fill_file(draft.as_file())?;
         draft.as_file().sync_all()?;
@@ -42,7 +46,7 @@ pub fn check_writable(path: &Path) -> Result<()> {
     draft_for(path).map(drop).with_context(|| cannot_write(path))
 }
 
-fn cannot_write(path: &Path) -> String {
+pub fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 

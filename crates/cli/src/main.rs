@@ -4,7 +4,7 @@ mod changing;
 mod commands;
 mod device_arg;
 mod files;
-mod input;
+mod help;
 mod interrupt;
 mod output;
 mod render;
@@ -15,22 +15,11 @@ mod window;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
 use crate::output::Status;
 
-/// Tells where packets were lost, why, exactly how many, and what to change.
-#[derive(Parser)]
-#[command(name = "dropsleuth", version, max_term_width = 100)]
-#[command(after_help = "Start with: sudo dropsleuth diagnose\n\n\
-    Exit status: 0 no loss found, 1 loss found, 2 the job could not be done.")]
-struct Cli {
-    #[command(subcommand)]
-    command: commands::Command,
-}
-
 fn main() -> ExitCode {
-    match Cli::parse().command.run() {
+    dropsleuth_linux::resolver::keep_self_contained();
+    match help::parse().run() {
         Ok(Status::Done) => ExitCode::SUCCESS,
         Ok(Status::LossFound) => ExitCode::from(1),
         Ok(Status::Untested) => ExitCode::from(125),

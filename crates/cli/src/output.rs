@@ -17,6 +17,9 @@ use crate::render::redacted::Redacted;
 use crate::render::terminal::{LOSS, RISK, Terminal};
 use crate::render::{self, html};
 
+/// Of a JSON report that is read back.
+pub const LARGEST_REPORT_MIB: u64 = 32;
+
 /// How a command that did its job ends.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Status {
@@ -146,6 +149,11 @@ pub fn print(text: &str) -> Result<()> {
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(&(serde_json::to_string_pretty(value)? + "\n"))
+}
+
+/// Progress. A terminal that is gone must not stop the work halfway.
+pub fn note(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
 }
 
 pub fn warn(message: &str) {

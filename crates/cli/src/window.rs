@@ -17,7 +17,7 @@ const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 pub struct WindowArgs {
-    /// How long to watch, such as 10s or 5m; with a COMMAND, the longest time to let it run
+    /// How long to watch, such as 30s or 5m [default: 10s, or until COMMAND exits]
     #[arg(short, long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
 

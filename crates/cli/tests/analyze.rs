@@ -8,31 +8,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use dropsleuth_core::report::{Cause, Confidence, Report, Severity};
+use support::files::Files;
 use support::{Outcome, command, dropsleuth, only_finding};
-use tempfile::TempDir;
 
 const PASTES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pastes");
 const PUBLIC: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/../../../shared/samples/public-counters");
-
-struct Files(TempDir);
-
-impl Files {
-    fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
-    }
-
-    fn path(&self, name: &str) -> String {
-        self.0.path().join(name).display().to_string()
-    }
-
-    fn add(&self, name: &str, content: impl AsRef<[u8]>) -> String {
-        let path = self.path(name);
-        fs::create_dir_all(Path::new(&path).parent().unwrap()).unwrap();
-        fs::write(&path, content).unwrap();
-        path
-    }
-}
 
 fn analyze(path: &str) -> Report {
     dropsleuth(["analyze", "--json", path]).report()
@@ -231,46 +212,6 @@ fn bad_input_is_refused_by_name() {
     refuses("program", &(0..=255).cycle().take(5000).collect::<Vec<u8>>(), "binary");
     refuses("future.drops", b"dropsleuth\0\n\x63\0\0\0", "newer");
     refuses("trace.pcap", b"\xd4\xc3\xb2\xa1\x02\0\x04\0", "dropsleuth pcap");
-}
-
-#[test]
-fn input_past_a_limit_is_refused_under_a_memory_cap() {
-    let files = Files::new();
-    let header = |kind: tar::EntryType, size: u64| {
-        let mut header = tar::Header::new_gnu();
-        header.set_path("sosreport-a/filler").unwrap();
-        header.set_entry_type(kind);
-        header.set_size(size);
-        header.set_cksum();
-        header.as_bytes().to_vec()
-    };
-    // zstd frames may be joined, so a bomb is one small frame many times over.
-    let bomb = |start: &[u8], unit: &[u8], mebibytes: usize| {
-        let frame = zstd::encode_all(&unit.repeat((1 << 20) / unit.len())[..], 1).unwrap();
-        [zstd::encode_all(start, 1).unwrap(), frame.repeat(mebibytes)].concat()
-    };
-    let nested = (0..6).fold(b"rx_missed_errors: 1\n".to_vec(), |inner, _| {
-        zstd::encode_all(&inner[..], 1).unwrap()
-    });
-    for (content, limit) in [
-        (bomb(b"", b"a", 40), "line longer than the limit"),
-        (bomb(b"", b"\n", 40), "more lines than the limit"),
-        (bomb(&header(tar::EntryType::Regular, 4 << 30), b"\0", 4096), "times its size"),
-        (
-            bomb(&header(tar::EntryType::GNULongName, 4 << 30), b"a", 4096),
-            "name is longer than the limit",
-        ),
-        (header(tar::EntryType::Regular, 9 << 30), "larger than the limit"),
-        (nested, "layers deep"),
-    ] {
-        let capped = [
-            "-c",
-            r#"ulimit -v 1000000; exec "$0" analyze "$1""#,
-            support::BINARY,
-            &files.add("bomb", content),
-        ];
-        Outcome::of(Command::new("sh").args(capped)).expect_refusal(limit);
-    }
 }
 
 const HOSTILE: &str = "\

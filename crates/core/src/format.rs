@@ -3,12 +3,15 @@
 use std::io::{self, BufReader, BufWriter, Read, Write};
 
 use crate::model::Recording;
+use crate::text::number;
 
 const MAGIC: &[u8; 12] = b"dropsleuth\x00\n";
 /// Raised only for a change that an older build would misread; added fields need none.
 pub const VERSION: u32 = 1;
 /// The most JSON that a recording may hold, in bytes.
 pub const SIZE_LIMIT: u64 = 256 << 20;
+/// An object of three bytes can take hundreds in memory. Real ones average some 190.
+pub const MOST_OBJECTS: u64 = 2_000_000;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -20,6 +23,8 @@ pub enum ReadError {
     Newer(u32),
     #[error("it holds more than the limit of {} MiB", SIZE_LIMIT >> 20)]
     TooLarge,
+    #[error("it holds more records than the limit of {}", number(MOST_OBJECTS))]
+    TooManyRecords,
     #[error("the recording is cut short or damaged ({0})")]
     Damaged(String),
 }
@@ -50,9 +55,32 @@ pub fn read(mut input: impl Read) -> Result<Recording, ReadError> {
     if version > VERSION {
         return Err(ReadError::Newer(version));
     }
-    let mut json = zstd::Decoder::new(input).map_err(|error| damaged(&error))?.take(SIZE_LIMIT);
+    let unpacked = zstd::Decoder::new(input).map_err(|error| damaged(&error))?;
+    let mut json = ObjectCounter { inner: unpacked, objects: 0 }.take(SIZE_LIMIT);
     let recording = serde_json::from_reader(BufReader::new(&mut json));
-    recording.map_err(|error| if json.limit() == 0 { ReadError::TooLarge } else { damaged(&error) })
+    recording.map_err(|error| match (json.limit(), json.get_ref().objects > MOST_OBJECTS) {
+        (0, _) => ReadError::TooLarge,
+        (_, true) => ReadError::TooManyRecords,
+        _ => damaged(&error),
+    })
+}
+
+/// Fails once it has passed on too many JSON objects.
+struct ObjectCounter<R> {
+    inner: R,
+    objects: u64,
+}
+
+impl<R: Read> Read for ObjectCounter<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.inner.read(buffer)?;
+        self.objects += buffer[..length].iter().filter(|&&byte| byte == b'{').count() as u64;
+        if self.objects > MOST_OBJECTS {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            Ok(length)
+        }
+    }
 }
 
 #[cfg(test)]

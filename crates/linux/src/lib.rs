@@ -6,6 +6,7 @@ pub mod capture;
 pub mod collect;
 pub mod netlink;
 pub mod netns;
+pub mod resolver;
 pub mod rig;
 pub mod socket;
 pub mod stream;

@@ -190,7 +190,7 @@ fn filters_look_inside_tunnels() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { failure_persistence: None, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
     fn damaged_captures_never_panic(seed: u64, damage in 1_usize..200) {

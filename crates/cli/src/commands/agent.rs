@@ -1,6 +1,5 @@
 //! `dropsleuth agent`.
 
-use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,7 +8,6 @@ use anyhow::Result;
 use dropsleuth_agent::config::{self, Config, Tls};
 use dropsleuth_agent::{Hooks, TokenCheck};
 use dropsleuth_core::report::Cause;
-use dropsleuth_core::text::printable;
 
 use super::diagnose::ScopeArgs;
 use crate::interrupt;
@@ -19,7 +17,7 @@ use crate::token::TokenArgs;
 
 /// Keep watching: record every loss, report incidents, and serve metrics and a page
 #[derive(clap::Args)]
-#[command(after_help = "Flags override the config file. Examples:\n  \
+#[command(after_help = "Flags override the config file.\n\nExamples:\n  \
     sudo dropsleuth agent                         then open http://127.0.0.1:9742\n  \
     sudo dropsleuth agent --listen 0.0.0.0:9742 --token-file /etc/dropsleuth/token\n  \
     sudo dropsleuth agent --config /etc/dropsleuth/agent.toml")]
@@ -93,7 +91,7 @@ pub fn run(args: Args) -> Result<Status> {
     let hooks = Hooks {
         is_token: token.map(|token| Box::new(move |it: &[u8]| token.matches(it)) as TokenCheck),
         page: history::live_page,
-        inform: |message| drop(writeln!(std::io::stderr(), "{}", printable(message))),
+        inform: output::note,
         warn: output::warn,
     };
     dropsleuth_agent::run(&config, hooks, &interrupt::catch())?;

@@ -5,17 +5,17 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use dropsleuth_core::diagnose_all;
 
-use crate::input;
 use crate::output::{OutputArgs, Status};
 use crate::render::timeline::OverTime;
 use crate::render::unread::UnreadLines;
 
 const FORMATS: &str = "\
 Reads, in any mix and as people paste it:
-  ifconfig, ip -s link (also -j), netstat -i, ethtool -S/-g/-k/-l/-i, tc -s qdisc, nstat, netstat -s,
-  ss -m/-l/-i, conntrack -S, ovs-dpctl show, sysctl, uname, dmesg and journal lines, /proc/interrupts,
-  /proc/net/{dev,snmp,snmp6,netstat,softnet_stat,udp,sockstat,stat/*}, iperf3, netperf, ping,
-  ftrace and perf script text; sosreports, folders and archives of these; and saved recordings.
+  ifconfig, ip -s link (also -j), netstat -i/-s, ethtool -S/-g/-k/-l/-i, tc -s qdisc, nstat,
+  ss -m/-l/-i, conntrack -S, ovs-dpctl show, sysctl, uname, dmesg and journal lines, iperf3,
+  netperf, ping, /proc/interrupts, /proc/net/{dev,snmp,snmp6,netstat,softnet_stat,udp,sockstat},
+  /proc/net/stat/*, ftrace and perf script text; sosreports, folders and archives of these;
+  and saved recordings.
 
 Examples:
   dropsleuth analyze ticket.txt
@@ -40,7 +40,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Status> {
     args.output.check()?;
-    let loaded = input::load(&args.inputs)?;
+    let loaded = dropsleuth_input::load(&args.inputs)?;
     args.output.learn_names(&loaded.recordings);
     match (&args.save, &loaded.recordings[..]) {
         (None, _) => {}

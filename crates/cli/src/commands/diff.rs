@@ -1,28 +1,28 @@
 //! `dropsleuth diff`.
 
-use std::fs::File;
-use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use dropsleuth_core::diff::diff;
 use dropsleuth_core::model::Recording;
 use dropsleuth_core::report::Report;
-use dropsleuth_core::{changes, diagnose_all, format};
+use dropsleuth_core::{changes, diagnose_all};
 use serde::Deserialize;
 
-use crate::input;
-use crate::output::{OutputArgs, Status};
+use crate::output::{LARGEST_REPORT_MIB, OutputArgs, Status};
 use crate::render::diff::{Cell, Comparison};
 
 /// Show which losses came or went between two inputs, beside what changed
 #[derive(clap::Args)]
 #[command(
     after_help = "Each input is anything that `analyze` reads, or a report saved with --json.\n\n\
-    Example:\n  dropsleuth diff before-update.drops after-update.drops"
+    Examples:\n  dropsleuth diff before-update.drops after-update.drops"
 )]
 pub struct Args {
+    /// The earlier input; - is standard input
     before: PathBuf,
+
+    /// The later one
     after: PathBuf,
 
     #[command(flatten)]
@@ -48,14 +48,12 @@ struct Saved {
 }
 
 fn open(path: &Path, output: &OutputArgs) -> Result<Side> {
-    let file = path.is_file().then(|| File::open(path).ok()).flatten();
-    let saved = file.and_then(|file| {
-        serde_json::from_reader::<_, Saved>(BufReader::new(file.take(format::SIZE_LIMIT / 8))).ok()
-    });
+    let text = path.is_file().then(|| dropsleuth_input::read_text(path, LARGEST_REPORT_MIB).ok());
+    let saved = text.flatten().and_then(|text| serde_json::from_str::<Saved>(&text).ok());
     let mut side = match saved {
         Some(saved) => Side { report: saved.report, cells: saved.cells, ..Side::default() },
         None => {
-            let recordings = input::load(&[path])?.recordings;
+            let recordings = dropsleuth_input::load(&[path])?.recordings;
             output.learn_names(&recordings);
             Side { report: diagnose_all(&recordings), recordings, ..Side::default() }
         }

@@ -10,7 +10,7 @@ use crate::render::terminal::{Align, BOLD, DIM, PLAIN, Terminal};
 
 /// Tell what a cause means, how it shows and what helps
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  dropsleuth explain tap-queue-full")]
+#[command(after_help = "Examples:\n  dropsleuth explain tap-queue-full")]
 pub struct Args {
     /// The cause; without it, all are listed
     cause: Option<Cause>,

@@ -1,7 +1,5 @@
 //! `dropsleuth fleet`.
 
-use std::fs::File;
-use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,7 +10,6 @@ use dropsleuth_agent::history::Query;
 use dropsleuth_agent::http::client::{self, Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
 use dropsleuth_core::model::{Host, Recording};
-use dropsleuth_core::text::printable;
 
 use crate::files;
 use crate::output::{self, OutputArgs, Status};
@@ -22,7 +19,7 @@ use crate::token::TokenArgs;
 use crate::window::parse_duration;
 
 const PROMETHEUS_PORT: u16 = 9090;
-const LARGEST_LIST: u64 = 1 << 20;
+const LARGEST_LIST_MIB: u64 = 1;
 const LARGEST_ANSWER: u64 = 256 << 20;
 
 /// Rank many hosts by their loss, and find what the losing ones share
@@ -159,7 +156,7 @@ impl Args {
             if self.show_queries {
                 let fields: std::collections::BTreeMap<_, _> = fields.iter().copied().collect();
                 let line = serde_json::json!({"path": path, "fields": fields}).to_string();
-                let _ = writeln!(std::io::stderr(), "{}", printable(&line));
+                output::note(&line);
             }
         };
         let base = url.trim_end_matches("/api/v1/query").trim_end_matches("/api/v1");
@@ -172,12 +169,5 @@ impl Args {
 }
 
 fn read_list(path: &Path) -> Result<Vec<list::Entry>> {
-    let input: Box<dyn Read> = match path.to_str() {
-        Some("-") => Box::new(std::io::stdin()),
-        _ => Box::new(File::open(path)?),
-    };
-    let mut bytes = Vec::new();
-    input.take(LARGEST_LIST + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_LIST, "it is larger than the limit of 1 MiB");
-    list::parse(&bytes)
+    list::parse(dropsleuth_input::read_text(path, LARGEST_LIST_MIB)?.as_bytes())
 }

@@ -14,15 +14,15 @@ use dropsleuth_lab::{FAULTS, Fault, Lab};
 use serde_json::json;
 
 use self::trial::Trial;
-use crate::output::{OutputArgs, Status, print, print_json};
+use crate::output::{OutputArgs, Status, note, print, print_json};
 use crate::render::terminal::{Align, DIM, PLAIN, Terminal};
 use crate::{files, interrupt};
 
 const POLL: Duration = Duration::from_millis(20);
 
-/// Build real faults in throw-away namespaces, and check the diagnosis against the truth
+/// Build real faults in throw-away namespaces, and check the diagnosis of them
 #[derive(clap::Args)]
-#[command(after_help = "Example: sudo dropsleuth lab run tap-queue-full")]
+#[command(after_help = "Examples:\n  sudo dropsleuth lab run tap-queue-full")]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
@@ -31,7 +31,7 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Action {
     /// List the faults
-    #[command(after_help = "Example: dropsleuth lab list")]
+    #[command(after_help = "Examples:\n  dropsleuth lab list")]
     List {
         /// Print the list as JSON
         #[arg(long)]
@@ -137,9 +137,9 @@ fn run_named(mut args: RunArgs) -> Result<()> {
 }
 
 fn hold(lab: &Lab) {
-    eprintln!("The packets are lost. These namespaces stay until Ctrl-C:");
+    note("The packets are lost. These namespaces stay until Ctrl-C:");
     for (role, netns) in lab.namespaces() {
-        eprintln!("  {role:<10}{}", netns.name());
+        note(&format!("  {role:<10}{}", netns.name()));
     }
     while !interrupt::requested() {
         std::thread::sleep(POLL);

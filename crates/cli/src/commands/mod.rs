@@ -11,6 +11,7 @@ mod explain;
 mod fleet;
 mod history;
 mod lab;
+mod manual;
 mod pcap;
 mod probe;
 mod top;
@@ -39,6 +40,8 @@ pub enum Command {
     History(history::Args),
     Top(top::Args),
     Fleet(fleet::Args),
+    Completions(manual::CompletionArgs),
+    Manual(manual::Args),
 }
 
 impl Command {
@@ -60,6 +63,8 @@ impl Command {
             Command::History(args) => history::run(args),
             Command::Top(args) => top::run(args),
             Command::Fleet(args) => fleet::run(args),
+            Command::Completions(args) => manual::complete(args),
+            Command::Manual(args) => manual::run(args),
         }
     }
 }

@@ -7,6 +7,7 @@ use dropsleuth_core::report::{Cause, Report};
 use dropsleuth_lab::{Fault, Lab, Link, Netns, compare, needs_root, traffic, wait_until};
 
 use crate::running::{Agent, Scene, agent_command, history};
+use crate::support::files::SmallDisk;
 use crate::support::{BINARY, dropsleuth, only_finding};
 
 fn lost(report: &Report, cause: Cause) -> u64 {
@@ -51,24 +52,12 @@ fn lab_bursts_are_in_history_after_kill_9_and_a_restart() {
     }
 }
 
-/// Unmounts when dropped.
-struct SmallDisk(tempfile::TempDir);
-
-impl Drop for SmallDisk {
-    fn drop(&mut self) {
-        let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
-    }
-}
-
 #[test]
 fn a_full_disk_stops_neither_the_watching_nor_the_answers() {
     needs_root!();
-    let (scene, disk) = (Scene::new("eth0"), SmallDisk(tempfile::tempdir().unwrap()));
-    let (state, filler) = (disk.0.path(), disk.0.path().join("filler"));
-    let mount =
-        Command::new("mount").args(["-t", "tmpfs", "-o", "size=256k", "tmpfs"]).arg(state).status();
-    assert!(mount.unwrap().success());
-    fs::write(&filler, vec![0; 1 << 20]).unwrap_err();
+    let (scene, disk) = (Scene::new("eth0"), SmallDisk::new());
+    let (state, filler) = (disk.path(), disk.path().join("filler"));
+    disk.fill(0);
 
     let agent = Agent::watching(state, &[&scene.server]);
     let truth = scene.burst();

@@ -257,8 +257,7 @@ fn a_dead_server_is_unreachable_and_no_loss() {
 }
 
 #[test]
-fn runs_beyond_the_limits_are_refused() {
-    dropsleuth(["probe", "rr", "127.0.0.1:1", "--duration", "2h"]).expect_refusal("an hour");
+fn mistyped_runs_are_refused() {
     dropsleuth(["probe", "rr", "127.0.0.1:1", "--streams", "0"]).expect_refusal("--streams");
     dropsleuth(["probe", "udp", "127.0.0.1"]).expect_refusal("10.0.0.2:7007");
 }

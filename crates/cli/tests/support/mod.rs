@@ -1,7 +1,9 @@
 //! Running the binary and reading its report, for all of the tests in this directory.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod files;
 pub mod load;
+pub mod schema;
 
 use std::ffi::OsStr;
 use std::process::{Command, Stdio};
@@ -58,12 +60,17 @@ impl Outcome {
         assert!(stderr.contains(words), "no {words:?} in: {stderr}");
     }
 
+    /// A report is held against the schema on the way.
     #[track_caller]
     pub fn json(&self) -> serde_json::Value {
-        match serde_json::from_str(&self.stdout) {
+        let json: serde_json::Value = match serde_json::from_str(&self.stdout) {
             Ok(json) => json,
             Err(error) => panic!("not JSON ({error}):\n{}\n{}", self.stdout, self.stderr),
+        };
+        if json.get("findings").is_some() {
+            schema::check(&json).unwrap_or_else(|error| panic!("{error}\n{json:#}"));
         }
+        json
     }
 
     #[track_caller]

@@ -15,7 +15,7 @@ use crate::output::{Status, warn};
 
 /// Search for the offload, queue count or kernel commit behind a loss
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  \
+#[command(after_help = "Examples:\n  \
     sudo dropsleuth bisect offloads --at eth0 --at br0 -- ./is-the-path-good.sh")]
 pub struct Args {
     #[command(subcommand)]

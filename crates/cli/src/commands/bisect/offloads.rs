@@ -10,9 +10,9 @@ use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::path_test::TestArgs;
-use crate::changing::{CommonArgs, note};
+use crate::changing::CommonArgs;
 use crate::device_arg::DeviceArg;
-use crate::output::{Section, Status};
+use crate::output::{Section, Status, note};
 use crate::render::terminal::{COMMAND, DIM, LOSS, PLAIN, Terminal};
 
 /// Find the smallest set of offloads that breaks a path

@@ -14,10 +14,10 @@ use dropsleuth_linux::apply::{self, Device};
 use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use crate::changing::{CommonArgs, note};
+use crate::changing::CommonArgs;
 use crate::commands::diagnose::ScopeArgs;
 use crate::device_arg::DeviceArg;
-use crate::output::{Section, Status};
+use crate::output::{Section, Status, note};
 use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
 use crate::trial::{self, Ending};
 use crate::window::parse_duration;
@@ -31,7 +31,7 @@ const MOST_CELLS: usize = 1024;
 /// tap's reader can open or close its queues, so COMMAND does that: it finds the counts in
 /// DROPSLEUTH_TAP_QUEUES and DROPSLEUTH_NIC_QUEUES. The NIC is always put back.
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  \
+#[command(after_help = "Examples:\n  \
     sudo dropsleuth bisect queues --nic eth0 --nic-queues 1-4 --tap-queues 1-4,8 -- sh -c \\\n    \
     'ssh guest ethtool -L eth0 combined $DROPSLEUTH_TAP_QUEUES; ./load-test.sh'")]
 pub struct Args {

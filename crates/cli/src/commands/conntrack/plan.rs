@@ -11,9 +11,10 @@ use dropsleuth_conntrack::load::{self, Load, Recorded, Steady};
 use dropsleuth_conntrack::nat::Allocator;
 use dropsleuth_conntrack::sim::{self, MOST_CONNECTIONS, MOST_ENTRIES, Nat, Policy, Setup};
 use dropsleuth_core::text::number;
+use dropsleuth_input::{name_of, open, text_of};
 
 use super::comparison::{Comparison, Trial};
-use super::{name_of, open, values, with_text};
+use super::{LARGEST_TEXT_MIB, values};
 use crate::files;
 use crate::output::{self, Status};
 use crate::render::html;
@@ -57,7 +58,7 @@ pub struct Args {
     lifetime: Nanos,
 
     /// How long new connections keep coming
-    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = values::time, help_heading = "Load")]
+    #[arg(short, long, value_name = "TIME", default_value = "60s", value_parser = values::time, help_heading = "Load")]
     duration: Nanos,
 
     /// Take the load from a capture, a `conntrack -E -o timestamp` log or a CSV of flows
@@ -238,7 +239,6 @@ fn read(path: &Path) -> Result<Recorded> {
     if CAPTURES.iter().any(|magic| start.starts_with(magic)) {
         return Ok(load::from_capture(whole)?);
     }
-    with_text(path, whole, |text| {
-        Ok(if load::is_event_log(text) { load::from_events(text) } else { load::from_csv(text) }?)
-    })
+    let text = text_of(whole, path, LARGEST_TEXT_MIB)?;
+    Ok(if load::is_event_log(&text) { load::from_events(&text) } else { load::from_csv(&text) }?)
 }

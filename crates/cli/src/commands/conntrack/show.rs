@@ -9,10 +9,11 @@ use dropsleuth_core::model::{Conntrack, Namespace, RangeFrom, Recording, Snapsho
 use dropsleuth_core::parse::conntrack;
 use dropsleuth_core::report::{Cause, Report, Severity, Unchecked};
 use dropsleuth_core::view::View;
+use dropsleuth_input::{name_of, read_text};
 use dropsleuth_linux::collect::Collector;
 
 use super::tables::{LIMIT, Tables};
-use super::{name_of, open, values, with_text};
+use super::{LARGEST_TEXT_MIB, values};
 use crate::output::{OutputArgs, Status};
 use crate::window::parse_duration;
 
@@ -99,9 +100,8 @@ fn live(args: &Args) -> Result<Snapshot> {
 }
 
 fn saved(path: &Path) -> Result<Snapshot> {
-    let listing = with_text(path, open(path)?, |text| {
-        conntrack::listing(text, &name_of(path)).map_err(anyhow::Error::msg)
-    })?;
+    let listing = conntrack::listing(&read_text(path, LARGEST_TEXT_MIB)?, &name_of(path))
+        .map_err(anyhow::Error::msg)?;
     let entries = Some(listing.census.counted);
     let table = Conntrack { entries, census: Some(listing.census.into()), ..Conntrack::default() };
     Ok(Snapshot {

@@ -8,12 +8,12 @@ use dropsleuth_core::format;
 use dropsleuth_core::report::{Report, SCHEMA};
 
 use super::measurement::Outcome;
-use super::run::{ReportArgs, read_text};
-use crate::output::Status;
+use super::run::ReportArgs;
+use crate::output::{LARGEST_REPORT_MIB, Status};
 
 /// Line a saved run up with recordings from the hosts in between
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  \
+#[command(after_help = "Examples:\n  \
     hv3$    sudo dropsleuth diagnose --duration 30s --save hv3.drops\n  \
     guest$  dropsleuth probe rr 10.0.0.2:7007 --save run.json     (meanwhile)\n  \
     dropsleuth probe combine run.json hv3.drops")]
@@ -44,7 +44,7 @@ pub fn run(args: Args) -> Result<Status> {
 
 fn read(path: &Path) -> Result<(Report, Outcome)> {
     const OTHER: &str = "it is not the JSON report of probe rr, crr, udp or bulk";
-    let json = read_text(path, 32)?;
+    let json = dropsleuth_input::read_text(path, LARGEST_REPORT_MIB)?;
     let report: Report = serde_json::from_str(&json).context(OTHER)?;
     ensure!(report.schema <= SCHEMA, "it was saved by a newer dropsleuth: upgrade to open it");
     Ok((report, serde_json::from_str(&json).context(OTHER)?))

@@ -11,7 +11,7 @@ use dropsleuth_probe::{halo, mesh};
 
 use super::matrix::Matrix;
 use super::ranks::Ranks;
-use super::run::{RunArgs, read_text, resolve};
+use super::run::{RunArgs, resolve};
 use crate::output::{Status, warn};
 use crate::window::parse_duration;
 
@@ -27,7 +27,7 @@ struct GroupArgs {
 
 /// Measure between all pairs of peers, and name the sites, nodes or links that lose packets
 #[derive(clap::Args)]
-#[command(after_help = "Example: dropsleuth probe mesh --peers sites.txt --save before.json")]
+#[command(after_help = "Examples:\n  dropsleuth probe mesh --peers sites.txt --save before.json")]
 pub struct MeshArgs {
     /// Small and full-size packets a second for each pair, with a tenth as many TCP bursts
     #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=5000))]
@@ -40,7 +40,7 @@ pub struct MeshArgs {
 /// Act like a parallel job on a 2D grid, and tell what loss costs it now and on more ranks
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example: dropsleuth probe halo --peers nodes.txt --compute 20ms --duration 1m"
+    after_help = "Examples:\n  dropsleuth probe halo --peers nodes.txt --compute 20ms --duration 1m"
 )]
 pub struct HaloArgs {
     /// How long each rank computes between two exchanges
@@ -82,7 +82,7 @@ pub fn halo(HaloArgs { compute, group }: HaloArgs) -> Result<Status> {
 impl GroupArgs {
     fn gather(&self) -> Result<Party> {
         let key = self.run.prepare()?;
-        let peers = read_text(&self.peers, 1)
+        let peers = dropsleuth_input::read_text(&self.peers, 1)
             .and_then(|text| peers::parse(&text, resolve))
             .with_context(|| format!("cannot use {}", self.peers.display()))?;
         let key = key.context(

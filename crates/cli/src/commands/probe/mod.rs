@@ -15,11 +15,14 @@ pub use run::{load_key, resolve};
 
 use crate::output::Status;
 
-/// Provoke rare loss with test traffic, measure what it costs, and find where it happens
+/// Provoke rare loss with test traffic, measure its cost, and find where it happens
 #[derive(clap::Args)]
-#[command(after_help = "Example, with the same DROPSLEUTH_TOKEN on both hosts:\n  \
+#[command(
+    after_help = "Give both hosts the same DROPSLEUTH_TOKEN, and their findings come together.\n\n\
+    Examples:\n  \
     sudo -E dropsleuth probe serve --listen 10.0.0.2:7007\n  \
-    sudo -E dropsleuth probe rr 10.0.0.2:7007")]
+    sudo -E dropsleuth probe rr 10.0.0.2:7007"
+)]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
@@ -29,10 +32,12 @@ pub struct Args {
 enum Action {
     Serve(serve::Args),
     /// TCP request and response: count the stalls, and tie them to drops
-    #[command(after_help = "Example: dropsleuth probe rr 10.0.0.2:7007 --streams 16 --duration 1m")]
+    #[command(
+        after_help = "Examples:\n  dropsleuth probe rr 10.0.0.2:7007 --streams 16 --duration 1m"
+    )]
     Rr(pair::TransactionArgs),
     /// Connect, request and response: the same for new connections
-    #[command(after_help = "Example: dropsleuth probe crr 10.0.0.2:7007 --rate 5000")]
+    #[command(after_help = "Examples:\n  dropsleuth probe crr 10.0.0.2:7007 --rate 5000")]
     Crr(pair::TransactionArgs),
     Udp(pair::UdpArgs),
     Bulk(pair::BulkArgs),

@@ -78,7 +78,9 @@ pub struct UdpArgs {
 
 /// TCP throughput, retransmissions and congestion window, in each direction
 #[derive(clap::Args)]
-#[command(after_help = "Example: dropsleuth probe bulk 10.0.0.2:7007 --direction down --mbits 500")]
+#[command(
+    after_help = "Examples:\n  dropsleuth probe bulk 10.0.0.2:7007 --direction down --mbits 500"
+)]
 pub struct BulkArgs {
     /// Up is from here to the server; with both, each gets half of the time
     #[arg(long, default_value = "both", value_parser = ["up", "down", "both"])]

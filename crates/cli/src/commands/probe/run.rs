@@ -1,13 +1,10 @@
 //! The flags and steps that all probes share.
 
-use std::fs::File;
-use std::io::Read;
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use dropsleuth_core::parse::clean::decode;
 use dropsleuth_core::report::Report;
 use dropsleuth_linux::watch::WatchOptions;
 use dropsleuth_probe::Key;
@@ -108,14 +105,6 @@ impl ReportArgs {
         let status = self.output.emit(report, sections)?;
         saved.map(|_| status)
     }
-}
-
-/// A text file in whatever encoding it was saved, of up to `mebibytes`.
-pub fn read_text(path: &Path, mebibytes: u64) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take((mebibytes << 20) + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= mebibytes << 20, "it is larger than {mebibytes} MiB");
-    Ok(decode(&bytes).context("it is not text")?.into_owned())
 }
 
 pub fn load_key(token: &TokenArgs) -> Result<Option<Key>> {

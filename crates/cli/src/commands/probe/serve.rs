@@ -1,6 +1,5 @@
 //! `dropsleuth probe serve`.
 
-use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -8,14 +7,17 @@ use dropsleuth_probe::server::{Server, ServerOptions};
 
 use super::run::{WatchArgs, allow_many_sockets, load_key, resolve};
 use crate::interrupt;
-use crate::output::Status;
+use crate::output::{self, Status};
 use crate::token::TokenArgs;
 use crate::window::{Window, WindowArgs, parse_duration};
 
 /// Answer probes, on one TCP and UDP port
 #[derive(clap::Args)]
-#[command(after_help = "Example: sudo -E dropsleuth probe serve --listen 10.0.0.2:7007\n\n\
-    Only callers with the token in DROPSLEUTH_TOKEN get this host's findings, or can run mesh and halo.")]
+#[command(
+    after_help = "Only callers with the token in DROPSLEUTH_TOKEN get this host's findings, \
+    or can run mesh and halo.\n\n\
+    Examples:\n  sudo -E dropsleuth probe serve --listen 10.0.0.2:7007"
+)]
 pub struct Args {
     /// The address and port to listen on
     #[arg(long, value_name = "ADDR:PORT")]
@@ -41,8 +43,7 @@ pub fn run(args: Args) -> Result<Status> {
     allow_many_sockets();
     interrupt::catch();
     let server = Server::start(resolve(&args.listen)?, options)?;
-    let _ =
-        writeln!(std::io::stderr(), "Listening on {} (TCP and UDP), {offer}.", server.address());
+    output::note(&format!("Listening on {} (TCP and UDP), {offer}.", server.address()));
     let window = Window { label: None, default: None, json: false };
     WindowArgs { duration: args.duration, command: Vec::new() }.run(window, |timeout| {
         std::thread::sleep(timeout);

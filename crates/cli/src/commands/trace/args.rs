@@ -15,6 +15,9 @@ const HEADER_BYTES: u32 = 320;
 
 /// Show each dropped packet as it happens: why, where, whose, and by which way
 #[derive(clap::Args)]
+#[command(mut_arg("duration", |duration| duration.help(
+    "How long to watch, such as 30s or 5m [default: until Ctrl-C, or until COMMAND exits]"
+)))]
 #[command(after_help = "Examples:\n  \
     sudo dropsleuth trace                              every drop, until Ctrl-C\n  \
     sudo dropsleuth trace --port 53 --write dns.pcapng\n  \

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -14,12 +14,16 @@ use dropsleuth_linux::stream::Dropped;
 use dropsleuth_packets::file::{LinkType, Writer};
 
 use super::lines;
+use crate::files::cannot_write;
 
 /// Grows by whole packets, so that it can be read while it is written, and after `kill -9`.
 pub struct DropFile {
     pub path: PathBuf,
     pub packets: u64,
+    /// An earlier capture, which `path` replaces at the end.
+    earlier: Option<PathBuf>,
     file: File,
+    length: u64,
     pending: Pending,
     writer: Writer<Pending>,
     interfaces: BTreeMap<String, u32>,
@@ -41,13 +45,21 @@ impl Write for Pending {
 
 impl DropFile {
     pub fn create(path: &Path, snap_length: u32) -> Result<Self> {
+        let is_taken = fs::symlink_metadata(path).is_ok_and(|old| old.is_file() && old.len() > 0);
+        let earlier = is_taken.then(|| path.to_owned());
+        let mut path = path.to_owned();
+        if is_taken {
+            path.as_mut_os_string().push(".partial");
+        }
         // Packets hold other people's data.
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path);
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
         let pending = Pending::default();
         let mut created = Self {
-            path: path.to_owned(),
+            file: file.with_context(|| cannot_write(&path))?,
+            path,
             packets: 0,
-            file: file.with_context(|| format!("cannot write {}", path.display()))?,
+            earlier,
+            length: 0,
             writer: Writer::new(pending.clone())?,
             pending,
             interfaces: BTreeMap::new(),
@@ -74,8 +86,13 @@ impl DropFile {
             )?;
             added += 1;
         }
-        let written = self.file.write_all(&self.pending.0.take());
-        written.with_context(|| format!("cannot write {}", self.path.display()))?;
+        let blocks = self.pending.0.take();
+        if let Err(error) = self.file.write_all(&blocks) {
+            // A full disk may have taken half a packet. A pipe cannot be cut, and need not be.
+            let _ = self.file.set_len(self.length);
+            return Err(error).with_context(|| cannot_write(&self.path));
+        }
+        self.length += blocks.len() as u64;
         self.packets += added;
         Ok(())
     }
@@ -84,7 +101,12 @@ impl DropFile {
     pub fn end(&mut self, left_out: u64) -> Result<()> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         self.writer.stopped(0, now.as_nanos() as i64, left_out)?;
-        self.save([])
+        self.save([])?;
+        if let Some(earlier) = self.earlier.take() {
+            fs::rename(&self.path, &earlier).with_context(|| cannot_write(&earlier))?;
+            self.path = earlier;
+        }
+        Ok(())
     }
 
     fn interface(&mut self, name: String) -> io::Result<u32> {

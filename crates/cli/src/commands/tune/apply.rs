@@ -12,9 +12,9 @@ use dropsleuth_linux::watch::WatchOptions;
 
 use super::show::Steps;
 use super::{PlanArgs, timer};
-use crate::changing::{CommonArgs, note, put_back};
+use crate::changing::{CommonArgs, put_back};
 use crate::interrupt;
-use crate::output::{Section, Status, warn};
+use crate::output::{Section, Status, note, warn};
 use crate::trial::{self, Ending};
 use crate::window::parse_duration;
 

@@ -15,7 +15,7 @@ use crate::render::terminal::{BOLD, DIM, PLAIN, Terminal};
 
 /// Write the sysctl.d, udev and libvirt snippets that make a plan last; installs nothing
 #[derive(clap::Args)]
-#[command(after_help = "Example: dropsleuth tune export plan.json --out snippets")]
+#[command(after_help = "Examples:\n  dropsleuth tune export plan.json --out snippets")]
 pub struct Args {
     #[command(flatten)]
     plan: PlanArgs,

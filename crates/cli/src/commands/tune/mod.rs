@@ -7,8 +7,6 @@ mod show;
 mod timer;
 mod undo;
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -19,11 +17,11 @@ use dropsleuth_core::text::list;
 use crate::changing::CommonArgs;
 use crate::output::Status;
 
-const LARGEST_PLAN: u64 = 16 << 20;
+const LARGEST_PLAN_MIB: u64 = 16;
 
 /// Plan a fix, apply it, prove that it worked, and take it back
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  \
+#[command(after_help = "Examples:\n  \
     sudo dropsleuth tune plan --out plan.json\n  \
     sudo dropsleuth tune apply plan.json --verify -- ./load-test.sh\n  \
     sudo dropsleuth tune undo")]
@@ -40,7 +38,7 @@ enum Action {
     Plan(plan::Args),
     Apply(apply::Args),
     /// Keep what was applied with --revert-after
-    #[command(after_help = "Example: sudo dropsleuth tune confirm")]
+    #[command(after_help = "Examples:\n  sudo dropsleuth tune confirm")]
     Confirm,
     Undo(undo::Args),
     Export(export::Args),
@@ -89,8 +87,5 @@ impl PlanArgs {
 }
 
 fn read(path: &Path) -> Result<Plan> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LARGEST_PLAN + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= LARGEST_PLAN, "it is larger than 16 MiB");
-    Ok(Plan::read(&bytes)?)
+    Ok(Plan::read(dropsleuth_input::read_text(path, LARGEST_PLAN_MIB)?.as_bytes())?)
 }

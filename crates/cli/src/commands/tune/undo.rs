@@ -12,7 +12,7 @@ use crate::render::terminal::{PLAIN, Terminal};
 
 /// Put back all that `tune apply` changed since boot, or that a killed `bisect` left
 #[derive(clap::Args)]
-#[command(after_help = "Example: sudo dropsleuth tune undo")]
+#[command(after_help = "Examples:\n  sudo dropsleuth tune undo")]
 pub struct Args {
     /// Undo only the latest `tune apply`
     #[arg(long)]

@@ -1,11 +1,12 @@
 //! Opens whatever the user gives, by content: recordings, text, folders and archives.
+#![forbid(unsafe_code)]
 
 mod collection;
 mod limits;
 mod sosreport;
 mod text;
+mod whole;
 
-use std::fs::File;
 use std::io::{self, Cursor, Read};
 use std::path::Path;
 
@@ -15,6 +16,7 @@ use dropsleuth_core::model::Recording;
 use dropsleuth_core::parse::text::{Parsed, TextReader, Unread};
 
 use self::limits::{Budget, DEEPEST_NESTING};
+pub use self::whole::{name_of, open, read_text, text_of};
 
 /// Enough to hold a tar header.
 const SNIFFED: u64 = 512;
@@ -52,12 +54,14 @@ pub fn load(paths: &[impl AsRef<Path>]) -> Result<Loaded> {
     for path in paths.iter().map(AsRef::as_ref) {
         loader.open(path).with_context(|| format!("cannot read {}", name_of(path)))?;
     }
-    loader.loaded.add(loader.text.finish());
-    Ok(loader.loaded)
+    Ok(loader.finish())
 }
 
-pub fn name_of(path: &Path) -> String {
-    if path == Path::new("-") { "standard input".to_owned() } else { path.display().to_string() }
+/// The same for one stream, which evidence calls `name`.
+pub fn load_stream(input: &mut dyn Read, name: &str) -> Result<Loaded> {
+    let mut loader = Loader::default();
+    loader.stream(input, name, 0)?;
+    Ok(loader.finish())
 }
 
 impl Loaded {
@@ -69,13 +73,23 @@ impl Loaded {
 }
 
 impl Loader {
+    fn finish(mut self) -> Loaded {
+        self.loaded.add(self.text.finish());
+        self.loaded
+    }
+
     fn open(&mut self, path: &Path) -> Result<()> {
         if path == Path::new("-") {
             self.stream(&mut io::stdin().lock(), "stdin", 0)
         } else if path.is_dir() {
             collection::read_folder(self, path)
         } else {
-            self.stream(&mut File::open(path)?, &path.to_string_lossy(), 0)
+            let mut file = open(path)?;
+            let (kind, mut input) = sniff(&mut file)?;
+            if kind == Kind::Other {
+                self.budget.check_room(path.metadata()?.len())?;
+            }
+            self.stream(&mut input, &path.to_string_lossy(), 0)
         }
     }
 

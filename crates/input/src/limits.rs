@@ -20,6 +20,7 @@ const MOST_UNPACKED: u64 = 32 << 30;
 const HIGHEST_RATIO: u64 = 200;
 const UNPACKED_AT_ANY_RATIO: u64 = 1 << 30;
 const XZ_MEMORY: u64 = 256 << 20;
+const CUT_IT_DOWN: &str = "cut it down to the output that matters";
 
 /// What all inputs of one run have used.
 #[derive(Default)]
@@ -30,20 +31,24 @@ pub struct Budget {
 }
 
 impl Budget {
+    pub fn check_room(&self, text: u64) -> Result<()> {
+        ensure!(
+            self.text + text <= MOST_TEXT,
+            "it has more text than the limit of {} MiB; {CUT_IT_DOWN}",
+            MOST_TEXT >> 20
+        );
+        Ok(())
+    }
+
     pub fn spend_text(&mut self, text: &str) -> Result<()> {
         self.text += text.len() as u64;
         self.lines += memchr::memchr2_iter(b'\n', b'\r', text.as_bytes())
             .count()
             .div_ceil(if text.contains("\r\n") { 2 } else { 1 }) as u64;
-        let advice = "cut it down to the output that matters";
-        ensure!(
-            self.text <= MOST_TEXT,
-            "it has more text than the limit of {} MiB; {advice}",
-            MOST_TEXT >> 20
-        );
+        self.check_room(0)?;
         ensure!(
             self.lines <= MOST_LINES,
-            "it has more lines than the limit of {}; {advice}",
+            "it has more lines than the limit of {}; {CUT_IT_DOWN}",
             number(MOST_LINES)
         );
         Ok(())
@@ -108,16 +113,20 @@ pub fn unpack<'r>(kind: Kind, input: impl Read + 'r) -> Result<impl Read + 'r> {
         Kind::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
         _ => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
     };
-    let checked = Metered::new(Damage(decoder), move |total| match total {
+    let checked = Metered::new(Damage(decoder), move |total| check_unpacked(total, packed.get()));
+    Ok(BufReader::with_capacity(BUFFER, checked))
+}
+
+fn check_unpacked(total: u64, packed: u64) -> Result<(), String> {
+    match total {
         MOST_UNPACKED.. => {
             Err(format!("it unpacks to more than the limit of {} GiB", MOST_UNPACKED >> 30))
         }
-        UNPACKED_AT_ANY_RATIO.. if total / HIGHEST_RATIO > packed.get() => Err(format!(
+        UNPACKED_AT_ANY_RATIO.. if total / HIGHEST_RATIO > packed => Err(format!(
             "it unpacks to more than {HIGHEST_RATIO} times its size, which is the limit"
         )),
         _ => Ok(()),
-    });
-    Ok(BufReader::with_capacity(BUFFER, checked))
+    }
 }
 
 /// Words a decoder's errors for a user.
@@ -129,5 +138,16 @@ impl<R: Read> Read for Damage<R> {
             words if words.contains("limit") => error,
             words => io::Error::other(format!("it is cut short or damaged ({words})")),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_archive_of_an_ordinary_ratio_is_refused_only_at_the_limit() {
+        assert_eq!(check_unpacked((32 << 30) - 1, 1 << 30), Ok(()));
+        assert!(check_unpacked(32 << 30, 1 << 30).unwrap_err().contains("32 GiB"));
     }
 }

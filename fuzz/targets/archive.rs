@@ -1,0 +1,21 @@
+//! Whatever `analyze` reads from a stream: tar archives, packed or not, and sosreports.
+#![no_main]
+
+const BLOCK: usize = 512;
+
+/// Mends the checksum of each tar header, or no change to one would get past it.
+fn mend(archive: &mut [u8]) {
+    for header in archive.chunks_exact_mut(BLOCK).filter(|it| it[257..].starts_with(b"ustar")) {
+        header[148..156].fill(b' ');
+        let sum: u32 = header.iter().map(|&byte| u32::from(byte)).sum();
+        header[148..155].copy_from_slice(format!("{sum:06o}\0").as_bytes());
+    }
+}
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let mut archive = bytes.to_vec();
+    mend(&mut archive);
+    if let Ok(loaded) = dropsleuth_input::load_stream(&mut &archive[..], "archive") {
+        dropsleuth_fuzz::judge(&loaded.recordings);
+    }
+});

@@ -1,0 +1,10 @@
+//! Listings of a connection table, event logs, and CSV files of flows.
+#![no_main]
+
+use dropsleuth_conntrack::load;
+use dropsleuth_core::parse::conntrack;
+
+libfuzzer_sys::fuzz_target!(|text: &str| {
+    let _ = conntrack::listing(text, "listing");
+    let _ = if load::is_event_log(text) { load::from_events(text) } else { load::from_csv(text) };
+});

@@ -1,0 +1,16 @@
+//! Tuning plans and undo journals.
+#![no_main]
+
+use dropsleuth_core::plan::{Journal, Plan, export};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Ok(plan) = Plan::read(bytes) {
+        export(&plan);
+        let text = plan.to_text();
+        assert_eq!(Plan::read(text.as_bytes()).expect("what was written opens").to_text(), text);
+    }
+    if let Ok(journal) = Journal::read(bytes) {
+        let text = journal.to_text();
+        assert_eq!(Journal::read(text.as_bytes()).expect("what was written opens").to_text(), text);
+    }
+});

@@ -1,0 +1,13 @@
+//! Pasted output.
+#![no_main]
+
+use dropsleuth_core::parse::{clean, text::TextReader};
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Some(text) = clean::decode(bytes) else { return };
+    let mut reader = TextReader::default();
+    reader.begin("paste", "");
+    if reader.read(&text).is_ok() {
+        dropsleuth_fuzz::judge(&reader.finish().recordings);
+    }
+});

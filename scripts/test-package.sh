@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Tries what `make dist` made, in guests: the tarball's binary with nothing but busybox beside it,
+# and the installed .deb on the five incidents.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+top=$PWD
+dist=$(realpath "${CARGO_TARGET_DIR:-target}/dist")
+
+with_busybox() {
+    local unpacked report
+    unpacked=$(mktemp -d)
+    tar -xzf "$dist"/*.tar.gz -C "$unpacked" --strip-components 1
+    # Five probes to closed ports, after a look-up that must need none of the C library's files.
+    # shellcheck disable=SC2016
+    report=$(scripts/guest.sh 6.12 --bare "$unpacked/bin/dropsleuth" -- sh -c '
+        mkdir -p /etc && echo "127.0.0.1 here" >/etc/hosts
+        dropsleuth probe rr here:1 2>&1 | grep -q refused || exit 3
+        dropsleuth diagnose --json -- traceroute -n -m 1 -q 5 127.0.0.1; [ $? = 1 ]')
+    rm -r "$unpacked"
+    jq -e '.coverage.traced and ([.findings[] | select(.severity == "loss")] |
+        all(.cause == "udp-no-listener") and (map(.packets) | add) == 5)' <<<"$report" >/dev/null ||
+        { echo "$report" && false; }
+    echo "ok            the static binary, with busybox alone"
+}
+
+installed() {
+    cd /
+    # Rebuilding the index of man pages takes minutes under emulation.
+    dpkg --no-triggers --install "$dist"/*.deb >/dev/null
+    dpkg --verify dropsleuth
+    ls /usr/share/man/man1/dropsleuth{,-diagnose,-tune-apply}.1.gz /etc/dropsleuth/agent.toml \
+        /usr/lib/systemd/system/dropsleuth.service /usr/share/bash-completion/completions/dropsleuth >/dev/null
+    grep -q 'GNU LESSER GENERAL PUBLIC LICENSE' /usr/share/doc/dropsleuth/NOTICES
+    PATH=/usr/sbin:/usr/bin:/sbin:/bin "$top/scripts/walk-through.sh" /usr/share/doc/dropsleuth/docs/incidents.md
+    dpkg --no-triggers --purge dropsleuth >/dev/null
+    [[ ! -e /usr/bin/dropsleuth && ! -e /etc/dropsleuth/agent.toml ]]
+    echo "ok            the package installs and goes"
+}
+
+if [[ ${1-} == --in-guest ]]; then
+    : "${DROPSLEUTH_DISPOSABLE_HOST:?this installs the package, so it is for guests only}"
+    installed
+else
+    with_busybox
+    scripts/racy-tap.sh --timeout 1800 -- "$top/scripts/test-package.sh" --in-guest
+fi
