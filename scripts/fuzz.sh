@@ -24,7 +24,9 @@ seed() {
     cp "$pastes"/*.txt "$corpus/text"
     cp crates/core/src/plan/tests/*.json "$corpus/plan"
     cp "$recording" "$corpus/recording"
-    tail -c +17 "$recording" | zstd -dcq >"$corpus/recording/json"
+    # Without its hundreds of counters at zero, which would take most of the mutations.
+    tail -c +17 "$recording" | zstd -dcq | jq -c 'walk(if type == "object" and length > 40
+        then with_entries(select(.value != 0)) else . end)' >"$corpus/recording/json"
     cp "${segments[@]}" "$corpus/segment"
     records "${segments[0]}" >"$corpus/segment/json"
     tar -b1 -C "$pastes" -cf "$corpus/archive/loose" tap-tx-dropped.txt fq-flow-limit.txt

@@ -8,3 +8,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = conntrack::listing(text, "listing");
     let _ = if load::is_event_log(text) { load::from_events(text) } else { load::from_csv(text) };
 });
+
+libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    dropsleuth_fuzz::mutate_text(data, size, most, seed)
+});

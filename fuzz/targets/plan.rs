@@ -14,3 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         assert_eq!(Journal::read(text.as_bytes()).expect("what was written opens").to_text(), text);
     }
 });
+
+libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    dropsleuth_fuzz::mutate_text(data, size, most, seed)
+});

@@ -13,3 +13,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         dropsleuth_fuzz::judge(&[recording]);
     }
 });
+
+libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    dropsleuth_fuzz::mutate_text(data, size, most, seed)
+});

@@ -11,3 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         dropsleuth_fuzz::judge(&reader.finish().recordings);
     }
 });
+
+libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    dropsleuth_fuzz::mutate_text(data, size, most, seed)
+});
