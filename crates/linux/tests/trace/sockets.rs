@@ -64,15 +64,24 @@ fn a_closed_port_is_named_for_ipv6_and_tcp() {
 }
 
 #[test]
-fn firewall_drops_name_neither_port_nor_socket() {
+fn firewall_drops_name_no_socket_and_only_a_services_port() {
     for hook in ["input", "output"] {
         with_each_tracer(|tracer| {
             firewall(hook);
-            send("127.0.0.1:0", "127.0.0.1:9", 20);
-            send("127.0.0.1:0", "127.0.0.1:10", 20);
-            let tally = only(read_udp(tracer));
-            assert_eq!((tally.packets, tally.site.port, tally.site.socket), (40, None, None));
-            assert_eq!(tally.site.audience, Audience::Unicast);
+            sh("nft add rule inet t c udp dport 40000-40001 drop");
+            for port in [9, 10, 40000, 40001] {
+                send("127.0.0.1:0", &format!("127.0.0.1:{port}"), 20);
+            }
+            let tallies = read_udp(tracer);
+            let counts: Vec<_> = tallies.iter().map(|it| (it.site.port, it.packets)).collect();
+            // Only the reason tells that a firewall did it.
+            match tracer.describe().reasons {
+                true => assert_eq!(counts, [(None, 40), (Some(9), 20), (Some(10), 20)]),
+                false => assert_eq!(counts, [(None, 80)]),
+            }
+            for tally in tallies {
+                assert_eq!((tally.site.socket, tally.site.audience), (None, Audience::Unicast));
+            }
         });
     }
 }
