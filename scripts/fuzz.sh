@@ -24,9 +24,10 @@ seed() {
     cp "$pastes"/*.txt "$corpus/text"
     cp crates/core/src/plan/tests/*.json "$corpus/plan"
     cp "$recording" "$corpus/recording"
-    # Without its hundreds of counters at zero, which would take most of the mutations.
-    tail -c +17 "$recording" | zstd -dcq | jq -c 'walk(if type == "object" and length > 40
-        then with_entries(select(.value != 0)) else . end)' >"$corpus/recording/json"
+    # Cut down to fit, since counters at zero and spare devices would take most of the mutations.
+    tail -c +17 "$recording" | zstd -dcq | jq -c 'del(.snapshots[].namespaces[].devices[3:]) |
+        walk(if type == "object" and length > 20 then with_entries(select(.value != 0)) else . end)
+        ' >"$corpus/recording/json"
     cp "${segments[@]}" "$corpus/segment"
     records "${segments[0]}" >"$corpus/segment/json"
     tar -b1 -C "$pastes" -cf "$corpus/archive/loose" tap-tx-dropped.txt fq-flow-limit.txt

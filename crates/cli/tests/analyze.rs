@@ -267,6 +267,20 @@ fn redaction_is_the_same_in_report_page_and_recording() {
 }
 
 #[test]
+fn a_host_may_be_named_like_a_word_of_the_report() {
+    let (files, paste) = (Files::new(), format!("{PASTES}/tap-tx-dropped.txt"));
+    let text = fs::read_to_string(&paste).unwrap();
+    for name in ["tap", "queue", "loss", "likely", "confirmed", "tx", "text"] {
+        let (input, saved) =
+            (files.add("in", format!("root@{name}:~# {text}")), files.path("saved"));
+        let outcome = dropsleuth(["analyze", &input, "--redact", "--json", "--save", &saved]);
+        assert_eq!(outcome.json()["coverage"]["host"], "host-1");
+        assert_eq!(verdict(&outcome.report()), verdict(&analyze(&paste)));
+        assert_eq!(verdict(&analyze(&saved)), verdict(&analyze(&paste)));
+    }
+}
+
+#[test]
 fn diff_puts_the_change_that_explains_the_new_loss_first() {
     let files = Files::new();
     let host = |kernel, rmem, gro, overflows, ring| {

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::model::Recording;
+use crate::report::Cause;
 
 /// Stand-ins come from the ranges set aside for benchmarks and for documentation.
 const FIRST_IPV4: u32 = 0xc612_0001;
@@ -17,6 +18,18 @@ const COMMON_WORDS: &[&str] =
     &["client", "host", "localhost", "node", "router", "server", "sender", "receiver", "vm"];
 /// Keys whose values name a host or a guest.
 const NAMING_KEYS: &[&str] = &["host", "target", "vm"];
+/// Keys whose plain words are our own, even on a host that is called `udp` or `live`.
+const OWN_WORD_KEYS: &[&str] = &[
+    "audience",
+    "confidence",
+    "direction",
+    "kind",
+    "range_from",
+    "ring",
+    "role",
+    "severity",
+    "source",
+];
 
 #[derive(Debug, Default)]
 pub struct Redactor {
@@ -82,6 +95,10 @@ impl Redactor {
     fn word(&mut self, word: &str, depth: usize, out: &mut String) {
         const SEPARATORS: [char; 3] = [':', '-', '.'];
         const LONGEST_ADDRESS: usize = 64;
+        // On a host called `firewall`, `firewall-drop` is still a cause.
+        if Cause::ALL.iter().any(|cause| cause.name() == word.trim_end_matches(['.', ':'])) {
+            return out.push_str(word);
+        }
         // An address may be followed by a port or a full stop, and may follow a label such as `addr:`.
         let ends = word.rmatch_indices(['.', ':']).map(|(at, _)| at).take(2);
         let label = word.find(':').map(|at| at + 1).filter(|&at| {
@@ -158,12 +175,19 @@ fn stand_in_host(number: usize) -> String {
     format!("host-{number}")
 }
 
+fn is_plain(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_lowercase() || matches!(c, '-' | '_'))
+}
+
 fn visit(value: &mut Value, names_a_host: bool, action: &mut impl FnMut(&mut String, bool)) {
     match value {
         Value::String(text) => action(text, names_a_host),
         Value::Array(items) => items.iter_mut().for_each(|item| visit(item, false, action)),
         Value::Object(fields) => {
             for (key, field) in fields {
+                if OWN_WORD_KEYS.contains(&key.as_str()) && field.as_str().is_some_and(is_plain) {
+                    continue;
+                }
                 let is_name = NAMING_KEYS.contains(&key.as_str()) || names_a_host && key == "name";
                 visit(field, is_name, action);
             }

@@ -40,20 +40,11 @@ struct {
 	__uint(value_size, sizeof(struct workspace));
 } workspaces SEC(".maps");
 
-// Every frame that a switch passes on is marked as for another host, and is wanted all the same.
-static __always_inline bool is_being_switched(struct sk_buff *skb, struct net_device *dev,
-					      const bool direct)
-{
-	return READ(dev, ifindex) != READ(skb, skb_iif) ||
-	       BPF_CORE_READ_BITFIELD_PROBED(dev, priv_flags) & (IFF_BRIDGE_PORT | IFF_OVS_DATAPATH);
-}
-
 static __always_inline u8 audience_of(struct sk_buff *skb, struct net_device *dev,
 				      const struct packet *packet, const bool direct)
 {
 	u8 type = READ_BITS(skb, pkt_type);
-	if (type == PACKET_BROADCAST || type == PACKET_MULTICAST || type == PACKET_LOOPBACK ||
-	    is_to_ip_group(packet))
+	if (is_to_group(type, packet))
 		return AUDIENCE_GROUP;
 	if (type == PACKET_OTHERHOST && dev && !is_being_switched(skb, dev, direct))
 		return AUDIENCE_OTHER_HOST;
@@ -66,17 +57,6 @@ static __always_inline u8 audience_of(struct sk_buff *skb, struct net_device *de
 			return AUDIENCE_GROUP;
 	}
 	return AUDIENCE_UNICAST;
-}
-
-static __always_inline u16 ethertype_of(struct sk_buff *skb, struct net_device *dev,
-					struct sock *sk, const bool direct)
-{
-	if (!dev && sk) {
-		u16 family = READ(sk, __sk_common.skc_family);
-		if (family == AF_UNIX || family == AF_NETLINK)
-			return 0;
-	}
-	return bpf_ntohs(READ(skb, protocol));
 }
 
 static __always_inline bool is_watched(const struct site *site, const struct control *settings)

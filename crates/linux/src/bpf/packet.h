@@ -6,6 +6,7 @@
 
 enum { ETHERTYPE_IPV4 = 0x0800, ETHERTYPE_ARP = 0x0806, ETHERTYPE_IPV6 = 0x86dd };
 enum { ETHERTYPE_RESERVED = 0xffff, ETHERNET_LENGTH = 14 };
+enum { AUDIENCE_UNICAST, AUDIENCE_GROUP, AUDIENCE_OTHER_HOST };
 enum { IP_TCP = 6, IP_UDP = 17 };
 enum { IPV6_HOP_BY_HOP = 0, IPV6_ROUTING = 43, IPV6_FRAGMENT = 44, IPV6_OPTIONS = 60 };
 
@@ -148,8 +149,31 @@ static __always_inline bool was_delivered(const struct packet *packet)
 	return packet->transport && !packet->fragment && packet->data >= packet->transport;
 }
 
-static __always_inline bool is_to_ip_group(const struct packet *packet)
+// Zero for the buffers of local sockets, which are no packets.
+static __always_inline u16 ethertype_of(struct sk_buff *skb, struct net_device *dev,
+					struct sock *sk, const bool direct)
 {
+	if (!dev && sk) {
+		u16 family = READ(sk, __sk_common.skc_family);
+		if (family == AF_UNIX || family == AF_NETLINK)
+			return 0;
+	}
+	return bpf_ntohs(READ(skb, protocol));
+}
+
+// Every frame that a switch passes on is marked as for another host, and is wanted all the same.
+static __always_inline bool is_being_switched(struct sk_buff *skb, struct net_device *dev,
+					      const bool direct)
+{
+	return READ(dev, ifindex) != READ(skb, skb_iif) ||
+	       BPF_CORE_READ_BITFIELD_PROBED(dev, priv_flags) & (IFF_BRIDGE_PORT | IFF_OVS_DATAPATH);
+}
+
+static __always_inline bool is_to_group(u8 packet_type, const struct packet *packet)
+{
+	if (packet_type == PACKET_BROADCAST || packet_type == PACKET_MULTICAST ||
+	    packet_type == PACKET_LOOPBACK)
+		return true;
 	if (packet->version == 6)
 		return packet->ip.v6.destination[0] == 0xff;
 	return packet->version == 4 && packet->ip.v4.destination[0] >= 224 &&

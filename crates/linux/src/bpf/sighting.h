@@ -6,7 +6,6 @@
 
 enum { MAX_CHOICES = 8, MAX_SNAP = 9216, STACK_BYTES = 32 * 8, MAX_NESTING = 4 };
 enum { ETHERTYPE_VLAN = 0x8100, ETHERTYPE_QINQ = 0x88a8, NO_MAC_HEADER = 0xffff };
-enum { TO_ONE, TO_GROUP, TO_OTHER_HOST };
 
 // IPv4 addresses are mapped into IPv6.
 struct address {
@@ -155,19 +154,13 @@ static __always_inline void find_place(struct record *record, struct sk_buff *sk
 	struct net_device *dev = device_of(skb, false);
 	*record = (struct record){};
 	record->kind.netns = netns_of(dev, sk, false);
-	record->kind.ethertype = bpf_ntohs(BPF_CORE_READ(skb, protocol));
+	record->kind.ethertype = ethertype_of(skb, dev, sk, false);
 	record->kind.ifindex = dev ? BPF_CORE_READ(dev, ifindex) : BPF_CORE_READ(skb, skb_iif);
 	if (dev) {
 		BPF_CORE_READ_STR_INTO(&record->device, dev, name);
-		bool is_switched = record->kind.ifindex != BPF_CORE_READ(skb, skb_iif) ||
-				   BPF_CORE_READ_BITFIELD_PROBED(dev, priv_flags) &
-					   (IFF_BRIDGE_PORT | IFF_OVS_DATAPATH);
-		if (!is_switched && BPF_CORE_READ_BITFIELD_PROBED(skb, pkt_type) == PACKET_OTHERHOST)
-			record->kind.audience = TO_OTHER_HOST;
-	} else if (sk) {
-		u16 family = BPF_CORE_READ(sk, __sk_common.skc_family);
-		if (family == AF_UNIX || family == AF_NETLINK)
-			record->kind.ethertype = 0;
+		if (BPF_CORE_READ_BITFIELD_PROBED(skb, pkt_type) == PACKET_OTHERHOST &&
+		    !is_being_switched(skb, dev, false))
+			record->kind.audience = AUDIENCE_OTHER_HOST;
 	}
 	barrier();
 }
@@ -204,10 +197,9 @@ static __always_inline void find_headers(struct sighting *sighting, struct sk_bu
 	barrier();
 	read_addresses(packet, &record->source, &record->destination);
 	record->kind.ip_protocol = packet->protocol;
-	u8 class = BPF_CORE_READ_BITFIELD_PROBED(skb, pkt_type);
-	if (class == PACKET_BROADCAST || class == PACKET_MULTICAST || class == PACKET_LOOPBACK ||
-	    is_to_ip_group(packet) || (record->has_ethernet && be16_at(packet, sighting->start) & 0x100))
-		record->kind.audience = TO_GROUP;
+	if (is_to_group(BPF_CORE_READ_BITFIELD_PROBED(skb, pkt_type), packet) ||
+	    (record->has_ethernet && be16_at(packet, sighting->start) & 0x100))
+		record->kind.audience = AUDIENCE_GROUP;
 	barrier();
 }
 

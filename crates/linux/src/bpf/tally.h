@@ -5,7 +5,6 @@
 #include "packet.h"
 #include "ring.h"
 
-enum { AUDIENCE_UNICAST, AUDIENCE_GROUP, AUDIENCE_OTHER_HOST };
 // How much a key tells. A drop that finds no room is counted one level down.
 enum { DETAIL_SOCKET, DETAIL_DEVICE, DETAIL_OVERFLOW };
 enum { CAUSE_BUCKETS = 256, RING_SHIFT = 4 };

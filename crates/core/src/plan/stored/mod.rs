@@ -17,7 +17,7 @@ const VERSION: u64 = 1;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FileError {
-    #[error("it is not a {0} of dropsleuth")]
+    #[error("it is not a {0} of dropsleuth, which begins with {{\"dropsleuth_{0}\": {VERSION}")]
     Foreign(&'static str),
     #[error("it has format version {0}, and this dropsleuth reads version {VERSION}: upgrade it")]
     Newer(u64),

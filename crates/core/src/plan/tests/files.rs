@@ -59,6 +59,7 @@ fn an_edit_that_is_not_a_known_typed_setting_is_refused_with_its_line() {
         ("\"tx-ring\"", "\"rx-ring\"", "two steps set the rx-ring of eth0"),
         ("_plan\": 1", "_plan\": 2, \"more\": 1", "format version 2"),
         ("dropsleuth_plan", "dropsleuth_journal", "not a plan"),
+        ("{", "// mine\n{", "begins with {\"dropsleuth_plan\": 1"),
     ];
     for (from, to, expected) in cases {
         let refusal = refusal(from, to);
