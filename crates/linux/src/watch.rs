@@ -42,13 +42,13 @@ pub struct Sampler {
 impl Sampler {
     /// Fails only for a namespace that cannot be opened; without tracing it goes on with counters.
     pub fn new(options: &WatchOptions) -> anyhow::Result<Self> {
-        let collector = Collector::new(&options.netns)?;
+        let mut collector = Collector::new(&options.netns)?;
+        let trace = TraceOptions { netns: collector.scope(), ..TraceOptions::from_env() };
         let tracer = match options.trace {
-            true => Tracer::attach(&TraceOptions {
-                netns: collector.scope(),
-                ..TraceOptions::from_env()
-            })
-            .map_err(|error| error.to_string()),
+            true => std::thread::scope(|scope| {
+                scope.spawn(|| collector.prepare_to_start());
+                Tracer::attach(&trace).map_err(|error| error.to_string())
+            }),
             false => Err("tracing: run without --no-trace".to_owned()),
         };
         Ok(Self { collector, tracer, sockets: Vec::new(), holders: Vec::new(), lookups_left: 0 })
@@ -173,6 +173,7 @@ pub struct Watch {
     latest: Snapshot,
     started: Instant,
     due: Instant,
+    shortest_interval: Duration,
 }
 
 impl Watch {
@@ -182,9 +183,24 @@ impl Watch {
         let mut latest = sampler.snapshot(Depth::Full);
         latest.drops.clear();
         let (snapshots, started) = (Vec::new(), Instant::now());
-        let mut watch = Self { sampler, snapshots, previous: None, latest, started, due: started };
+        let mut watch = Self {
+            sampler,
+            snapshots,
+            previous: None,
+            latest,
+            started,
+            due: started,
+            shortest_interval: SHORTEST_INTERVAL,
+        };
         watch.schedule();
         Ok(watch)
+    }
+
+    /// Takes no extra snapshots at first, so as not to disturb a measurement.
+    pub fn unhurried(mut self) -> Self {
+        self.shortest_interval = USUAL_INTERVAL;
+        self.schedule();
+        self
     }
 
     /// Watches for up to `timeout`, and takes a snapshot if one is due.
@@ -222,7 +238,8 @@ impl Watch {
         let affordable = Duration::from_micros(self.latest.took_us) * CPU_SHARE;
         // Snapshots grow rarer with time, so that a long recording stays small.
         let elapsed = self.started.elapsed();
-        let wanted = (elapsed / 10).clamp(SHORTEST_INTERVAL, USUAL_INTERVAL).max(elapsed / 200);
+        let wanted =
+            (elapsed / 10).clamp(self.shortest_interval, USUAL_INTERVAL).max(elapsed / 200);
         let events: u64 = self.latest.drops.iter().map(|tally| tally.events).sum();
         let relief = if events >= STORM_EVENTS { INTERVAL_IN_STORM } else { Duration::ZERO };
         let interval = wanted.max(affordable).max(relief);

@@ -52,7 +52,8 @@ impl Witness {
         options.netns.push(format!("/proc/{}/ns/net", thread.display()));
         let ((finish, finished), (ready, started)) = (mpsc::channel(), mpsc::channel());
         let thread = thread::Builder::new().spawn(move || {
-            let mut watch = Watch::start(&options).map_err(|error| ready.send(Err(error))).ok()?;
+            let watch = Watch::start(&options).map_err(|error| ready.send(Err(error))).ok()?;
+            let mut watch = watch.unhurried();
             ready.send(Ok(())).ok()?;
             loop {
                 match finished.try_recv() {

@@ -75,6 +75,7 @@ pub struct Collector {
     censuses: census::Schedule,
     firewalls: firewall::Firewalls,
     machine: machine::MachineReader,
+    has_just_searched: bool,
 }
 
 impl Collector {
@@ -102,6 +103,7 @@ impl Collector {
             censuses: census::Schedule::default(),
             firewalls: Default::default(),
             machine: Default::default(),
+            has_just_searched: false,
         })
     }
 
@@ -114,10 +116,17 @@ impl Collector {
         self.survey.chosen.as_ref().map(|chosen| chosen.keys().copied().collect())
     }
 
+    /// Searches the processes for namespaces now, so that the first snapshot need not.
+    pub fn prepare_to_start(&mut self) {
+        self.survey.discovery.refresh(true);
+        self.has_just_searched = true;
+    }
+
     /// Reads what can be read, and lists the rest in `unchecked`.
     pub fn snapshot(&mut self, depth: Depth) -> Snapshot {
         let mut gaps = Gaps::default();
-        self.survey.discovery.refresh(depth == Depth::Full);
+        let has_just_searched = std::mem::take(&mut self.has_just_searched);
+        self.survey.discovery.refresh(depth == Depth::Full && !has_just_searched);
         let read = Visitor::run(&self.own, |visitor| self.survey.read(visitor, depth, &mut gaps));
         let mut snapshot = gaps.check("all counters", read).unwrap_or_default();
         snapshot.log = self.log.read(&mut gaps);

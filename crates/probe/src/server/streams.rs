@@ -66,8 +66,8 @@ fn echo(
     let mut message = [0; LARGEST_MESSAGE as usize];
     let message = &mut message[..size.into()];
     net::receive(stream, message, &over)?;
+    let mut asked = Instant::now();
     for transaction in 0.. {
-        let answered = Instant::now();
         meter.wrote(message.len());
         let next = if once {
             // Closing first spares the client's ports. The FIN rides on the response: in a packet
@@ -80,7 +80,8 @@ fn echo(
             net::send(stream, message, &over)?;
             net::receive(stream, message, &over)
         };
-        if transaction == 0 || answered.elapsed() >= SHORTEST_TIMER {
+        let answered = std::mem::replace(&mut asked, Instant::now());
+        if transaction == 0 || asked - answered >= SHORTEST_TIMER {
             let resends = meter.take(&info(stream));
             if resends != Resends::default() {
                 let mut notes = lock(&session.notes);
