@@ -18,6 +18,8 @@ pub struct Follower {
     reading: BTreeMap<Thing, Entry>,
     /// The last readings of things that have gone, and the tick at which they went.
     departed: BTreeMap<Thing, (u64, Entry)>,
+    /// Namespaces that dropped packets before a snapshot found them, and the tick of the last.
+    traced_unseen: HashMap<NetnsId, u64>,
     ticks: u64,
 }
 
@@ -25,7 +27,12 @@ impl Follower {
     /// What the first snapshot counts happened before the start.
     pub fn new(mut first: Snapshot) -> Self {
         take_events(&mut first, &HashMap::new());
-        Self { reading: parts::take_apart(first), departed: BTreeMap::new(), ticks: 0 }
+        Self {
+            reading: parts::take_apart(first),
+            departed: BTreeMap::new(),
+            traced_unseen: HashMap::new(),
+            ticks: 0,
+        }
     }
 
     pub fn advance(&mut self, mut snapshot: Snapshot) -> (Activity, Vec<SettingChange>) {
@@ -37,6 +44,7 @@ impl Follower {
             });
         let present = snapshot.namespaces.iter().map(|namespace| (namespace.id, namespace.cookie));
         let cookies = known.chain(present).collect();
+        let counted_already = self.found_after_tracing(&snapshot, &cookies);
         let mut activity = take_events(&mut snapshot, &cookies);
 
         let mut before = replace(&mut self.reading, parts::take_apart(snapshot));
@@ -50,7 +58,9 @@ impl Follower {
                 let mut change = now.at_rest();
                 change.add(compare(&old, now));
                 change
-            } else if brings_counts(now, old_macs.get_or_insert_with(|| macs(&before))) {
+            } else if thing.netns().is_some_and(|netns| counted_already.contains(&netns.0))
+                || brings_counts(now, old_macs.get_or_insert_with(|| macs(&before)))
+            {
                 now.at_rest()
             } else {
                 now.clone()
@@ -70,6 +80,25 @@ impl Follower {
         self.departed.retain(|_, (tick, _)| self.ticks - *tick < REMEMBERED_FOR_TICKS);
         self.departed.extend(before.into_iter().map(|(thing, old)| (thing, (self.ticks, old))));
         (activity, changes)
+    }
+
+    /// The namespaces in this snapshot whose counters hold drops that earlier ticks have traced.
+    fn found_after_tracing(
+        &mut self,
+        snapshot: &Snapshot,
+        cookies: &HashMap<NetnsId, Option<u64>>,
+    ) -> HashSet<NetnsId> {
+        let present: HashSet<_> = snapshot.namespaces.iter().map(|it| it.id).collect();
+        self.traced_unseen.retain(|_, tick| self.ticks - *tick < REMEMBERED_FOR_TICKS);
+        let found = self.traced_unseen.extract_if(|id, _| present.contains(id));
+        let found = found.map(|(id, _)| id).collect();
+        for tally in &snapshot.drops {
+            // A number that was known is a dead namespace's, unless it drops even now.
+            let is_alive = |id| !cookies.contains_key(&id) || tally.while_reading > 0;
+            let unseen = tally.site.netns.filter(|&id| !present.contains(&id) && is_alive(id));
+            self.traced_unseen.extend(unseen.map(|id| (id, self.ticks)));
+        }
+        found
     }
 
     fn setting_changes(

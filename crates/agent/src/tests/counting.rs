@@ -90,6 +90,39 @@ fn a_namespace_that_gets_a_dead_ones_number_is_another() {
 }
 
 #[test]
+fn a_namespace_that_is_traced_before_it_is_found_counts_once() {
+    // Born during a reading with a dead one's number, or hidden for some time under a new one.
+    for (while_reading, unseen_for, dead_for) in [(30, 1, 0), (30, 1, 40), (0, 12, 40)] {
+        let mut rig = Rig::new();
+        rig.host.namespaces.clear();
+        rig.ticks(dead_for);
+        rig.trace_no_listener(53, 30, while_reading);
+        rig.ticks(unseen_for);
+        rig.host.namespaces = vec![namespace("late", 2)];
+        rig.count_no_listener(30);
+        rig.no_listener(5);
+        rig.ticks(1);
+        rig.no_listener(2);
+        rig.overrun(4);
+        rig.ticks(2);
+        let lost: u64 = losses(&rig.history()).iter().map(|(_, packets)| packets).sum();
+        assert_eq!(lost, 41, "{while_reading} {unseen_for} {dead_for}");
+    }
+}
+
+#[test]
+fn a_new_namespace_counts_from_zero_though_its_number_was_just_traced() {
+    let mut rig = Rig::new();
+    rig.host.namespaces.clear();
+    rig.trace_no_listener(53, 30, 0);
+    rig.ticks(1);
+    rig.host.namespaces = vec![namespace("next", 2)];
+    rig.count_no_listener(4);
+    rig.ticks(1);
+    assert_eq!(losses(&rig.history()), [(UdpNoListener, 30), (UdpNoListener, 4)]);
+}
+
+#[test]
 fn a_namespace_that_one_reading_missed_does_not_count_from_zero() {
     let mut rig = Rig::new();
     rig.no_listener(7);
