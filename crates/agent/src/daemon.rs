@@ -59,6 +59,7 @@ pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {
         "listening on {} needs a token: set DROPSLEUTH_TOKEN or give --token-file",
         config.listen
     );
+    dropsleuth_linux::memory::share_one_heap();
     let mut sampler =
         Sampler::new(&WatchOptions { netns: config.netns.clone(), trace: config.trace })?;
     let recorder = Recorder::open(&config.state_dir, config.recorder)?;

@@ -4,6 +4,7 @@ pub mod apply;
 pub mod branch;
 pub mod capture;
 pub mod collect;
+pub mod memory;
 pub mod netlink;
 pub mod netns;
 pub mod resolver;
