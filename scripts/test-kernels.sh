@@ -36,7 +36,8 @@ fault_groups() {
     sed -n 's/ alone$//p' <<<"$list"
 }
 
-# Every fault runs with tracing. The kernels take turns at the two other modes.
+# Every fault runs with tracing. The kernels take turns at the two other modes, which QUICK=1 leaves
+# to `make test` for the faults that need no guest.
 run_lab() {
     local turn=$1 faults
     while read -ra faults; do
@@ -46,7 +47,9 @@ run_lab() {
             continue
         fi
         check "$binary" lab run "${faults[@]}" --check
-        if ((turn++ % 2)); then
+        if [[ -n $DROPSLEUTH_QUICK && " $DROPSLEUTH_GUEST_FAULTS" != *" ${faults[0]} "* ]]; then
+            continue
+        elif ((turn++ % 2)); then
             check "$binary" lab run "${faults[@]}" --check --no-trace
         else
             check env DROPSLEUTH_WITHHOLD_REASONS=1 "$binary" lab run "${faults[@]}" --check
@@ -91,7 +94,8 @@ on_host() {
     local series turn=0 guests=() guest
     build_tests bisect capture collect conntrack live_trace trace tune
     DROPSLEUTH_FAULT_GROUPS=$(fault_groups)
-    export DROPSLEUTH_FAULT_GROUPS DROPSLEUTH_REQUIRE_ROOT=1
+    DROPSLEUTH_GUEST_FAULTS=$("$binary" lab list --json | jq -j '.faults[] | select(.changes_host) | .name + " "')
+    export DROPSLEUTH_FAULT_GROUPS DROPSLEUTH_GUEST_FAULTS DROPSLEUTH_QUICK=${QUICK-} DROPSLEUTH_REQUIRE_ROOT=1
     for series in "$@"; do
         "$scripts/guest.sh" "$series" --timeout "$timeout" -- "$0" "$binary" --in-guest "$turn" 2>&1 |
             sed -u "s/^/$series\t/" &

@@ -141,15 +141,19 @@ pub(crate) fn replay(
     query: Query,
     unwritten: Option<Unwritten>,
 ) -> Result<Replayed> {
-    let mut segments = folder::list(folder)
-        .with_context(|| format!("cannot read the state folder {}", folder.display()))?;
+    let mut segments = match folder::list(folder) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+        listed => {
+            listed.with_context(|| format!("cannot read the state folder {}", folder.display()))?
+        }
+    };
     if let Some(held) = &unwritten {
         segments.retain(|segment| segment.path != held.segment.path);
         segments.push(held.segment.clone());
     }
     ensure!(
         !segments.is_empty(),
-        "there is no flight record in {}; `dropsleuth agent` makes one",
+        "there is no flight record in {}; `dropsleuth agent` makes one, and --state-dir names another",
         folder.display()
     );
     let mut replay = Replay::new(query, segments[0].start_us);

@@ -149,6 +149,7 @@ fn a_stopped_agent_keeps_its_last_moment_and_a_folder_has_one_agent() {
 fn bad_arguments_are_named() {
     let empty = tempfile::tempdir().unwrap();
     history(empty.path(), &[]).expect_refusal("no flight record");
+    history(&empty.path().join("absent"), &[]).expect_refusal("`dropsleuth agent` makes one");
     history(&empty.path().join("gone"), &[]).expect_refusal("gone");
     history(empty.path(), &["--since", "lately"]).expect_refusal("lately");
     history(empty.path(), &["--since", "1h", "--until", "2h"]).expect_refusal("empty");
