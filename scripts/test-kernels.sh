@@ -67,9 +67,9 @@ in_guest() {
     run_lab "$turn"
     # Host-wide settings need only one kernel, and the Geneve collapse needs this one.
     if [[ $(uname -r) == 6.1.* ]]; then
-        run_tests tune --ignored --test-threads 1
         run_tests bisect --ignored
     else
+        run_tests tune --ignored --test-threads 1
         DROPSLEUTH_BINARY=$binary DROPSLEUTH_SOAK_ROUNDS=12 check "$scripts/../benches/soak.sh"
     fi
 }
