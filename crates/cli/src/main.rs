@@ -22,6 +22,7 @@ fn main() -> ExitCode {
     match help::parse().run() {
         Ok(Status::Done) => ExitCode::SUCCESS,
         Ok(Status::LossFound) => ExitCode::from(1),
+        Ok(Status::Inconclusive) => ExitCode::from(2),
         Ok(Status::Untested) => ExitCode::from(125),
         Err(error) => {
             output::complain(&error);

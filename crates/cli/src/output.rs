@@ -25,8 +25,20 @@ pub const LARGEST_REPORT_MIB: u64 = 32;
 pub enum Status {
     Done,
     LossFound,
+    /// No loss was found, but too little was checked for that to mean anything.
+    Inconclusive,
     /// `--fail-on` could not tell, so `git bisect run` is to skip this revision.
     Untested,
+}
+
+impl Status {
+    pub fn of(report: &Report) -> Self {
+        match report.inconclusive {
+            _ if report.has_loss() => Status::LossFound,
+            Some(_) => Status::Inconclusive,
+            None => Status::Done,
+        }
+    }
 }
 
 /// What a command shows besides its findings, in each of the three forms.
@@ -125,7 +137,7 @@ impl OutputArgs {
             let page = html::report_page(&report, &sections).into_string();
             files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
         }
-        Ok(if report.has_loss() { Status::LossFound } else { Status::Done })
+        Ok(Status::of(&report))
     }
 }
 

@@ -128,7 +128,8 @@ fn advise(out: &mut Terminal, (style, word): Span, advice: &[Advice]) {
 
 fn closing(out: &mut Terminal, report: &Report, all: bool, harmless_shown: bool) {
     if !report.has_loss() {
-        out.line(&[(GOOD, wording::all_clear(report))]);
+        let style = if report.inconclusive.is_some() { RISK } else { GOOD };
+        out.paragraph((PLAIN, ""), (style, wording::without_loss(report)));
     } else if let Some(line) = wording::bottom_line(report) {
         out.line(&[(BOLD, &line)]);
     }

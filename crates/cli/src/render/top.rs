@@ -44,7 +44,7 @@ pub fn frame(
         ]
     };
     if history.series.is_empty() && !report.has_loss() {
-        out.line(&[(GOOD, wording::all_clear(report))]);
+        out.line(&[(GOOD, wording::without_loss(report))]);
     } else {
         let (left, right) = (Align::Left, Align::Right);
         let last = format!("Last {span}");

@@ -53,12 +53,12 @@ pub fn coverage(coverage: &Coverage) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
-/// The verdict when nothing was lost.
-pub fn all_clear(report: &Report) -> &'static str {
-    if report.unchecked.is_empty() {
-        "No loss found."
-    } else {
-        "No loss found in what could be checked."
+/// The verdict of a report without loss.
+pub fn without_loss(report: &Report) -> &str {
+    match &report.inconclusive {
+        Some(heading) => heading,
+        None if report.unchecked.is_empty() => "No loss found.",
+        None => "No loss found in what could be checked.",
     }
 }
 

@@ -21,6 +21,8 @@ pub struct Report {
     /// Worst first, once [`Report::rank`] has run.
     pub findings: Vec<Finding>,
     pub unchecked: Vec<Unchecked>,
+    /// Why finding no loss would prove nothing, as a heading: `Nothing was checked: ...`.
+    pub inconclusive: Option<String>,
     pub coverage: Option<Coverage>,
     pub accounting: Option<Accounting>,
     /// What was assumed about the input, and other remarks on the report as a whole.
@@ -82,6 +84,7 @@ impl Default for Report {
             schema: SCHEMA,
             findings: Vec::new(),
             unchecked: Vec::new(),
+            inconclusive: None,
             coverage: None,
             accounting: None,
             notes: Vec::new(),
@@ -133,6 +136,11 @@ impl Report {
 
     pub fn has_loss(&self) -> bool {
         self.losses().next().is_some()
+    }
+
+    /// Keeps the report from saying "no loss". `why` ends the sentence "Nothing was checked: ".
+    pub fn checked_nothing(&mut self, why: &str) {
+        self.inconclusive = Some(format!("Nothing was checked: {why}."));
     }
 
     /// Turns the findings of these causes harmless.
