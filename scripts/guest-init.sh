@@ -54,9 +54,22 @@ mknod /root/dev/vhost-net c 10 238
 ip link set lo up
 hostname guest
 
-# The kernel runs modprobe in the first process's root, so a chroot would not do.
 cp /busybox /root/run/busybox
-exec switch_root /root /run/busybox sh -c '
-    /bin/bash /run/job/command </dev/null >>/run/job/stdout 2>>/run/job/stderr
-    echo $? >/run/job/status
-    /run/busybox reboot -f'
+cat >/root/run/run-job <<'END'
+/bin/bash /run/job/command </dev/null >>/run/job/stdout 2>>/run/job/stderr
+echo $? >/run/job/status
+/run/busybox reboot -f
+END
+
+# The kernel runs modprobe in the first process's root, so a chroot would not do.
+[ -e /systemd ] || exec switch_root /root /run/busybox sh /run/run-job
+
+# The host's files may be a container's, and name disks that the guest lacks.
+rm -f /root/.dockerenv /root/etc/fstab
+units=/root/run/systemd/system
+mkdir -p $units
+printf '[Service]\nExecStart=/run/busybox sh /run/run-job\n' >$units/job.service
+for slow in ldconfig systemd-timesyncd systemd-tmpfiles-setup systemd-sysusers systemd-binfmt; do
+    ln -s /dev/null $units/$slow.service
+done
+exec switch_root /root /lib/systemd/systemd --unit=job.service

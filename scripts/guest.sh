@@ -3,13 +3,15 @@
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
 
-usage="usage: $0 6.1|6.12 [--timeout SECONDS] [--share DIR] [--pin] [--bare PROGRAM] -- COMMAND...
+usage="usage: $0 6.1|6.12 [--timeout SECONDS] [--share DIR] [--pin] [--qemu ARGS]...
+           [--bare PROGRAM | --systemd] -- COMMAND...
        $0 6.1|6.12 --where
 
 The guest sees this host's files and starts in this directory. What it writes is thrown away,
 except in the --share directory. The exit status is the command's; 124 after the timeout
 (600 s); 125 if the guest could not run it. --pin gives each of its CPUs a host CPU of its own,
-which races need. With --bare it has no files but busybox and PROGRAM.
+which races need. With --bare it has no files but busybox and PROGRAM. With --systemd, its first
+process is systemd. --qemu adds arguments for QEMU, split at blanks, such as emulated NICs.
 --where only prints the directory that the kernel is cached in."
 
 scripts=$(dirname "$(realpath "$0")")
@@ -68,6 +70,7 @@ make_initramfs() {
     cp "$scripts/guest-init.sh" "$root/init"
     printf %s "$kernel/modules" >"$root/modules-path"
     printf %s "$share" >"$root/share-path"
+    [[ -z $systemd ]] || touch "$root/systemd"
     [[ -z $bare ]] || install -D -t "$root/bare" "$bare"
     {
         for name in ${!DROPSLEUTH_@} ${!RUST_@}; do
@@ -97,7 +100,7 @@ pin_cpus() {
     done
 }
 
-series=${1-} timeout=600 share='' pin='' bare=''
+series=${1-} timeout=600 share='' pin='' bare='' systemd='' more_qemu=()
 [[ $series =~ ^[0-9]+\.[0-9]+$ ]] || fail "$usage"
 shift
 if [[ $* == --where ]]; then
@@ -107,6 +110,8 @@ fi
 while (($# > 1)) && [[ $1 != -- ]]; do
     case $1 in
     --pin) pin=1 && shift && continue ;;
+    --systemd) systemd=1 && shift && continue ;;
+    --qemu) read -ra words <<<"${2//$'\n'/ }" && more_qemu+=("${words[@]}") ;;
     --timeout) timeout=$2 ;;
     --share) share=$(realpath -e "$2") || fail "--share needs a directory" ;;
     --bare) bare=$(realpath -e "$2") || fail "--bare needs a program" ;;
@@ -114,7 +119,7 @@ while (($# > 1)) && [[ $1 != -- ]]; do
     esac
     shift 2
 done
-[[ ${1-} == -- && $# -gt 1 ]] || fail "$usage"
+[[ ${1-} == -- && $# -gt 1 && (-z $bare || -z $systemd) ]] || fail "$usage"
 shift
 
 [[ $(uname -m) == x86_64 ]] || fail "the guest runs this host's programs, so it needs an x86-64 host"
@@ -130,7 +135,7 @@ touch "$job"/{stdout,stderr,console}
 # Without rdrand, a fresh guest has no entropy and getrandom() blocks.
 qemu=(qemu-system-x86_64 -accel "tcg,thread=multi" -cpu "qemu64,+rdrand" -smp 2 -m 1536 -nic none
     -nodefaults -no-reboot -display none -serial "file:$job/console" -kernel "$kernel/vmlinuz" -initrd "$job/initramfs.cpio"
-    -append "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests")
+    -append "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests" "${more_qemu[@]}")
 [[ -z $pin ]] || qemu+=(-name "guest,debug-threads=on" -pidfile "$job/pid")
 export_directory root / ,readonly=on
 export_directory job "$job"

@@ -59,6 +59,7 @@ qemu-system-x86_64 qemu-system-x86 qemu-system-x86
 busybox      busybox-static  busybox
 depmod       kmod            kmod
 cpio         cpio            cpio
+systemctl    systemd         systemd
 jq           jq              jq
 xz           xz-utils        xz
 '
