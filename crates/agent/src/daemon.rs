@@ -66,7 +66,9 @@ pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {
     let server = Server::bind(config.listen, config.tls.as_ref())?;
     let first = sampler.snapshot(Depth::Full);
     ensure!(!first.namespaces.is_empty(), "no namespace could be read; run it with sudo");
-    let blank = sampler.blank_recording();
+    let mut blank = sampler.blank_recording();
+    // The record outlives this moment, and adds up across restarts only if the host looks the same.
+    blank.host.uptime = None;
     if let Some(needs) = blank.tracing_needs.as_ref().filter(|_| config.trace) {
         (hooks.warn)(&format!("using counters only; some drops go unseen without {needs}"));
     }

@@ -24,6 +24,7 @@ const COMMANDS: &[&str] = &[
     "sysctl_-a",
     "tc_-s_qdisc",
     "uname_-a",
+    "uptime",
 ];
 const FILES: &[&str] = &[
     "etc/os-release",
@@ -36,6 +37,7 @@ const FILES: &[&str] = &[
     "proc/net/softnet_stat",
     "proc/net/udp",
     "proc/net/udp6",
+    "proc/uptime",
     "proc/version",
     "usr/lib/os-release",
 ];

@@ -65,7 +65,9 @@ pub fn table(columns: &[(&str, Align)], rows: Vec<Vec<String>>) -> Markup {
 }
 
 fn headline(report: &Report) -> String {
-    let Some(worst) = report.losses().next() else { return wording::without_loss(report).to_owned() };
+    let Some(worst) = report.losses().next() else {
+        return wording::without_loss(report).to_owned();
+    };
     let lost = report.losses().filter_map(|finding| finding.packets).fold(0, u64::saturating_add);
     let amount = if lost > 0 { count(lost, "packet") } else { "Packets".to_owned() };
     match report.losses().count() - 1 {

@@ -7,6 +7,10 @@ use serde_with::skip_serializing_none;
 
 use super::{Counters, Name, NetnsId, Process};
 
+/// The link statistic for the `frame` column of `/proc/net/dev` and ifconfig, which is the sum of
+/// length, overrun, CRC and frame errors.
+pub const FRAME_COLUMN: &str = "rx_frame_column";
+
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

@@ -19,6 +19,8 @@ pub struct Host {
     /// `PRETTY_NAME` of os-release.
     pub os: Option<String>,
     pub boot_id: Option<String>,
+    /// Seconds since boot, when it was first read.
+    pub uptime: Option<u64>,
     pub cpus: Option<u32>,
     pub page_size: Option<u64>,
 }

@@ -4,7 +4,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use crate::model::{Counters, Origin, Socket, SocketKind, SoftnetCpu};
+use crate::model::{Counters, FRAME_COLUMN, Origin, Socket, SocketKind, SoftnetCpu};
 
 /// A header line of `snmp` or `netstat` and the line of values below it.
 ///
@@ -132,9 +132,16 @@ impl<'a> StatTable<'a> {
     }
 }
 
+/// `/proc/uptime`: the seconds since boot, and those that the CPUs idled.
+pub fn uptime_line(line: &str) -> Option<u64> {
+    let whole = |word: &str| word.split_once('.')?.0.parse().ok();
+    let [up, idle] = line.split_ascii_whitespace().collect::<Vec<_>>()[..] else { return None };
+    whole(idle).and(whole(up))
+}
+
 /// A line of `dev`: the device's name and its statistics under netlink's names.
 ///
-/// The file folds some together: `rx_dropped` includes `rx_missed_errors`.
+/// The file folds some together: `rx_dropped` includes `rx_missed_errors`, and see [`FRAME_COLUMN`].
 pub fn dev_line(line: &str, origin: impl Into<Origin>) -> Option<(&str, Counters)> {
     const COLUMNS: [&str; 16] = [
         "rx_bytes",
@@ -142,7 +149,7 @@ pub fn dev_line(line: &str, origin: impl Into<Origin>) -> Option<(&str, Counters
         "rx_errors",
         "rx_dropped",
         "rx_fifo_errors",
-        "rx_frame_errors",
+        FRAME_COLUMN,
         "rx_compressed",
         "multicast",
         "tx_bytes",

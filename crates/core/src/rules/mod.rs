@@ -8,6 +8,7 @@ mod known_bugs;
 mod measured;
 mod needs;
 mod nic;
+mod nic_length_errors;
 #[cfg(test)]
 pub(crate) mod scene;
 mod sockets;

@@ -1,8 +1,7 @@
 //! A packet was too large for the next link.
 
-use super::nic;
+use super::nic_length_errors;
 use super::prelude::*;
-use crate::tables::drivers::Meaning;
 
 pub const RULE: Rule = Rule {
     cause: Cause::MtuExceeded,
@@ -44,21 +43,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for (spot, _) in view.devices().filter(|(_, device)| device.is_kind("veth")) {
         at_veth(view, ledger, spot);
     }
-    for loss in
-        nic::losses(view, &[Meaning::Oversize]).filter(|loss| nic::is_hardware(view, loss.spot))
-    {
-        ledger.debit(loss.spot, Link("rx_errors"), loss.packets);
-        ledger.debit(loss.spot, Link("rx_dropped"), loss.packets);
-        let finding = ledger.book(RULE.cause, &loss);
-        finding.confidence = Confidence::Likely;
-        finding.path = view.lost_entering(loss.spot);
-        finding.summary = format!(
-            "{} refused {} for their length: most likely a sender on this network has a larger MTU.",
-            with_mtu(view, loss.spot),
-            count(loss.packets, "frame"),
-        );
-        raise_mtu(view, loss.spot, None, finding);
-    }
+    nic_length_errors::check(view, ledger);
     for loss in ledger.claim_everywhere(&BRIDGE) {
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_leaving(loss.spot, None);

@@ -18,6 +18,7 @@ pub fn describe() -> Host {
         kernel_build: text(uname.version()),
         os: operating_system(),
         boot_id: boot_id.map(|id| id.trim().to_owned()),
+        uptime: files::read("/proc/uptime").ok().and_then(|line| procfs::uptime_line(&line)),
         // One row for each online CPU, whatever this process is confined to.
         cpus: files::read("/proc/net/softnet_stat").ok().map(|rows| rows.lines().count() as u32),
         page_size: Some(rustix::param::page_size() as u64),

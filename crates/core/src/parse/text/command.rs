@@ -26,6 +26,7 @@ const TOOLS: &[&str] = &[
     "sysctl",
     "tc",
     "uname",
+    "uptime",
     "watch",
 ];
 const SEPARATORS: &[char] = &[' ', '\t', ';', '|', '&', '"', '\'', '(', ')'];

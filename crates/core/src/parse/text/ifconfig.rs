@@ -11,7 +11,7 @@ const COUNTERS: &[(&str, &str)] = &[
     ("errors", "errors"),
     ("dropped", "dropped"),
     ("overruns", "fifo_errors"),
-    ("frame", "frame_errors"),
+    ("frame", "frame_column"),
     ("carrier", "carrier_errors"),
 ];
 const OTHER_LINES: &[&str] = &[

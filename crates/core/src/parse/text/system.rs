@@ -1,9 +1,10 @@
-//! The host and its settings: sysctl, uname, os-release, and files of one value under /proc and /sys.
+//! The host and its settings: sysctl, uname, uptime, os-release, and files of one value under /proc and /sys.
 
 use super::command::device_in_path;
 use super::facts::{Format, Owner};
 use super::words::{integer, only_if, starts_with_any};
 use super::{Row, TextReader};
+use crate::parse::procfs;
 
 /// The rest of `net.` is the same in every namespace, or does not bear on loss.
 const HOST_WIDE: &[&str] = &[
@@ -27,6 +28,10 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
         return Some(());
     }
     if starts_with_any(row.text, OS_RELEASE) || uname(reader, row).is_some() {
+        return Some(());
+    }
+    if let Some(seconds) = uptime(reader, row) {
+        reader.facts.recording.host.uptime.get_or_insert(seconds);
         return Some(());
     }
     if let Some((name, value)) =
@@ -69,6 +74,27 @@ fn uname(reader: &mut TextReader, row: &Row) -> Option<()> {
         row.text.find('#').map(|at| row.text[at..].to_owned()).or(host.kernel_build.take());
     host.name = name.map(str::to_owned).or(host.name.take());
     Some(())
+}
+
+/// `/proc/uptime`, `uptime -p`, or the line that `uptime`, `w` and `top` begin with.
+fn uptime(reader: &TextReader, row: &Row) -> Option<u64> {
+    const UNITS: &[(&str, u64)] =
+        &[("min", 60), ("hour", 3600), ("day", 86_400), ("week", 604_800), ("year", 31_536_000)];
+    if row.words[0] != "up" && !row.text.contains("load average") {
+        let alone = Some(row.text).filter(|_| reader.command.runs("uptime") > 0);
+        return procfs::uptime_line(row.text.strip_prefix("/proc/uptime:").or(alone)?);
+    }
+    let span = |part: &str| match part.split_whitespace().collect::<Vec<_>>()[..] {
+        [clock] => {
+            let (hours, minutes) = clock.split_once(':')?;
+            integer(hours)?.checked_mul(60)?.checked_add(integer(minutes)?)?.checked_mul(60)
+        }
+        [number, unit] => {
+            integer(number)?.checked_mul(UNITS.iter().find(|(name, _)| unit.starts_with(name))?.1)
+        }
+        _ => None,
+    };
+    row.text.split_once("up ")?.1.split(',').map_while(span).reduce(u64::saturating_add)
 }
 
 fn sysctl(reader: &mut TextReader, name: &str, value: &str) -> Option<()> {

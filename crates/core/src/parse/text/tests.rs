@@ -247,6 +247,20 @@ fn a_known_bug_needs_its_kernel() {
 }
 
 #[test]
+fn uptime_in_every_layout() {
+    for (text, seconds) in [
+        (" 16:19:19 up 17:41,  2 users,  load average: 3.58, 3.27, 2.58", 63_660),
+        ("$ uptime\n 09:00:01 up 3 days, 5 min,  1 user,  load average: 0.00, 0.01, 0.05", 259_500),
+        ("top - 09:00:01 up 1 day,  2:03,  load average: 0.00, 0.01, 0.05", 93_780),
+        ("up 2 weeks, 1 day, 1 hour, 2 minutes", 1_299_720),
+        ("$ cat /proc/uptime\n4711.52 9000.10", 4711),
+    ] {
+        assert_eq!(parse(text).recordings[0].host.uptime, Some(seconds), "{text}");
+    }
+    assert!(parse("up to 3 days\n4711.52 9000.10").recordings.is_empty());
+}
+
+#[test]
 fn prose_is_listed_and_changes_nothing() {
     let parsed = parse(&format!(
         "Hi team, since Tuesday we see drops on hv3, can someone look at it please?\n{OLD_IFCONFIG}Thanks: 100\n"

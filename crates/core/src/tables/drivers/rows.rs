@@ -156,7 +156,7 @@ pub const DRIVERS: &[Driver] = &[
 #[rustfmt::skip]
 pub const GENERIC: &[(Meaning, &[&str])] = &[
     (RingOverflow, &["rx_missed_errors", "rx_missed", "rx_fifo_errors", "rx_over_errors", "rx_hw_drop_overruns"]),
-    (DamagedFrame, &["rx_crc_errors", "rx_frame_errors", "rx_align_errors", "align_errors"]),
+    (DamagedFrame, &["rx_crc_errors", "rx_frame_errors", "rx_frame_column", "rx_align_errors", "align_errors"]),
     (DamagedFrame, &["tx_carrier_errors"]),
     (Oversize, &["rx_length_errors"]),
 ];
