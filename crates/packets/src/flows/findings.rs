@@ -1,11 +1,14 @@
 //! The verdicts that one capture allows.
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
-use dropsleuth_core::text::{count, list, number, shell_word};
+use dropsleuth_core::text::{count, in_netns, list, number, shell_word};
 
 use super::totals::{Example, Symptom, Totals};
 use crate::analysis::Source;
 use crate::summary::seconds;
+
+/// The most that IP, TCP and tunnels add to a segment's data.
+const HEADERS: u32 = 200;
 
 /// The stretch of a sender's path on which packets went missing.
 #[derive(Clone, Copy, PartialEq)]
@@ -205,10 +208,14 @@ impl Writer<'_> {
         let (mut finding, worst) = self.start(&self.totals.black_hole, Side::After)?;
         let (large, small) = worst.sizes;
         finding.cause = Cause::MtuExceeded;
+        let reported =
+            self.totals.reported_mtu.filter(|(mtu, _)| u32::from(large) + HEADERS > *mtu);
+        let is_shown = worst.peer_alive || reported.is_some();
         finding.summary = format!(
             "Segments of {} bytes are resent and never acknowledged, while smaller packets got \
-             through: a path MTU black hole beyond the capture point.",
-            number(large.into())
+             through: a path MTU black hole beyond the capture point{}.",
+            number(large.into()),
+            if is_shown { "" } else { ", or a path that went down" }
         );
         let largest = match small {
             0 | 1 => "only the handshake was acknowledged".to_owned(),
@@ -216,22 +223,27 @@ impl Writer<'_> {
         };
         let text = format!("{} lost; {largest}", count(worst.packets, "large segment"));
         self.cite(&mut finding, worst, text);
-        match self.totals.reported_mtu {
-            Some((mtu, frame)) => finding
-                .cite(format!("frame {frame} is ICMP naming an MTU of {mtu}"), &self.source.file),
-            None if !worst.peer_alive => {
-                finding.note("Nothing came back afterwards; a path that went down looks the same.");
-            }
-            None => {}
+        if let Some((mtu, frame)) = reported {
+            finding
+                .cite(format!("frame {frame} is ICMP naming an MTU of {mtu}"), &self.source.file);
         }
-        finding.remedy(
-            "Lower the sender's MTU to the path's, or let ICMP \"too big\" messages reach it. \
-             Until then the sender can probe for the size itself, at the cost of a stall per flow.",
-            "sysctl -w net.ipv4.tcp_mtu_probing=1".to_owned(),
-        );
+        let (sender, netns) = (worst.flow.source(), self.source.netns.as_deref());
+        if is_shown {
+            finding.remedy(
+                format!(
+                    "Lower the MTU of {sender} to the path's, or let ICMP \"too big\" messages reach \
+                     it. Until then it can probe for the size itself, at the cost of a stall per \
+                     flow; run this there."
+                ),
+                in_netns(netns, "sysctl -w net.ipv4.tcp_mtu_probing=1"),
+            );
+        } else {
+            finding.confidence = Confidence::Possible;
+            finding.note("Nothing came back afterwards, which would tell the two apart.");
+        }
         finding.next_step(
-            "Find the hop with the smaller MTU, from the sender.",
-            format!("tracepath -n {}", worst.flow.destination()),
+            format!("Find the hop with the smaller MTU, from {sender}."),
+            in_netns(netns, &format!("tracepath -n {}", worst.flow.destination())),
         );
         Some(finding)
     }

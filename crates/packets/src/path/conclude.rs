@@ -38,7 +38,8 @@ pub fn conclude(
             .filter(|(_, watch)| !watch.shares)
             .map(|(it, _)| &it.file)
     };
-    if lonely().count() == sources.len() && !options.one_clock {
+    let is_empty = analysis.captures.iter().all(|capture| capture.packets == 0);
+    if lonely().count() == sources.len() && !options.one_clock && !is_empty {
         let cut = analysis.captures.iter().find(|it| it.cut_packets * 2 > it.packets);
         return Err(Error::NothingShared(match cut {
             Some(capture) => format!(
@@ -79,7 +80,7 @@ pub fn conclude(
             finding.note("Nothing was lost between the captures; this is inferred from one end.");
         }
     }
-    for file in lonely() {
+    for file in lonely().filter(|_| !is_empty) {
         analysis.warnings.push(format!("{file} shares no flow with the other captures"));
         let needs = "a capture there that holds some of the same packets";
         report.unchecked.push(Unchecked::new(format!("the path next to {file}"), needs));

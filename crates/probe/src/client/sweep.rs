@@ -74,6 +74,8 @@ pub fn run(session: Session, stop: GiveUp) -> Result<Sweep> {
         let middle = good.midpoint(bad);
         *(if passes(middle)? { &mut good } else { &mut bad }) = middle;
     }
+    // A path that died on the way would have failed every size from then on.
+    ensure!(passes(good)?, "datagrams stopped reaching {to} during the sweep, so it shows no size");
     let route = net::udp_socket(None, to)?;
     route.connect(to)?;
     let (headers, mtu) = match to.is_ipv6() {

@@ -42,10 +42,10 @@ impl Stretch<'_> {
         if merge.parts.is_none() || plain_passed == 0 || group.frames.len() < 3 {
             finding.confidence = Confidence::Likely;
         }
-        let inside = source.netns.as_ref().map(|it| format!("ip netns exec {} ", shell_word(it)));
+        let device = device.as_deref().map_or("DEVICE".into(), shell_word);
         finding.remedy(
             format!("Turn GRO off on the device that receives these packets {place} {}. It costs some CPU there.", source.name),
-            format!("{}ethtool -K {} gro off", inside.unwrap_or_default(), device.as_deref().map_or("DEVICE".into(), shell_word)),
+            self.at(merge.point, &format!("ethtool -K {device} gro off")),
         );
         if group.bad_tunnel_checksums > 0 {
             finding.remedy(

@@ -4,7 +4,7 @@ mod merging;
 mod size;
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
-use dropsleuth_core::text::{count, list, number, share, shell_word};
+use dropsleuth_core::text::{count, in_netns, list, number, share, shell_word};
 
 use super::settle::Failures;
 use super::sighting::Kind;
@@ -75,6 +75,11 @@ impl Stretch<'_> {
 
     fn file(&self, point: usize) -> String {
         self.scene.sources[point].file.clone()
+    }
+
+    /// `command` as it must be typed to run where `point` was captured.
+    fn at(&self, point: usize, command: &str) -> String {
+        in_netns(self.scene.sources[point].netns.as_deref(), command)
     }
 
     fn between(&self) -> String {
@@ -191,19 +196,23 @@ impl Stretch<'_> {
         if tunnel || !group.resent {
             finding.confidence = Confidence::Likely;
         }
+        let device = self.scene.devices[self.from].as_deref().map_or("DEVICE".into(), shell_word);
         finding.remedy(
             "Turn checksum offload off on the devices that send into this hop, one at a time. If that does not help, suspect a link or a middlebox.",
-            "ethtool -K DEVICE tx off".to_owned(),
+            self.at(self.from, &format!("ethtool -K {device} tx off")),
         );
         finding
     }
 
     fn look_closer(&self, finding: &mut Finding) {
-        let source = self.scene.sources[self.from];
-        let inside = source.netns.as_ref().map(|it| format!(" --netns {}", shell_word(it)));
+        // Either end may be the one that drops. Without --netns, all are watched.
+        let ends = [self.from, self.to].map(|point| self.scene.sources[point].netns.as_deref());
+        let mut ends: Vec<_> = ends.into_iter().collect::<Option<_>>().unwrap_or_default();
+        ends.dedup();
+        let inside: String = ends.iter().map(|it| format!(" --netns {}", shell_word(it))).collect();
         finding.next_step(
             format!("Ask each host {} why it drops, while the traffic runs.", self.between()),
-            format!("dropsleuth diagnose{}", inside.unwrap_or_default()),
+            format!("dropsleuth diagnose{inside}"),
         );
     }
 }
