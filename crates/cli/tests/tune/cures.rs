@@ -57,6 +57,25 @@ fn a_change_that_does_not_help_is_rolled_back() {
 }
 
 #[test]
+fn a_load_that_hangs_after_the_change_proves_nothing() {
+    needs_root!();
+    let ((netns, tun), desk) = (tun_with_ring_of_100(), Desk::new());
+    let _reader = Owner::of(&netns, tun).unwrap();
+    let step = json!({"cause": "tap-queue-full", "setting": "txqueuelen", "netns": netns.name(),
+        "device": "tun0", "old": 100, "new": 1000});
+    let plan = json!({ "dropsleuth_plan": 1, "watched": [netns.name()], "steps": [step] });
+    std::fs::write(desk.file("plan"), plan.to_string()).unwrap();
+    let load = format!(
+        "mkdir once || exec sleep 60; exec 3>/dev/udp/{}; for _ in {{1..300}}; do echo >&3; done",
+        BEHIND_TUN.replace(':', "/")
+    );
+    let mut apply = desk.command("apply plan --yes --verify -d 4s -- ip netns exec");
+    Outcome::of(apply.args([netns.name(), "bash", "-c", &load]))
+        .expect_refusal("did not end within 4s after");
+    assert_eq!(txqueuelen(&netns, "tun0"), 100);
+}
+
+#[test]
 fn the_buffer_of_an_open_socket_is_enlarged_without_a_restart() {
     needs_root!();
     let (netns, desk, at) = (Netns::new("app").unwrap(), Desk::new(), "127.0.0.1:9000");

@@ -9,11 +9,19 @@ pub struct Cell {
     pub tap_queues: Option<u32>,
     pub lost: u64,
     pub command_failed: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub command_hung: bool,
 }
 
 impl Cell {
     pub fn is_bad(&self) -> bool {
         self.lost > 0 || self.command_failed
+    }
+
+    /// Whether it is neither good nor bad. A failure is a sign only if the command can pass.
+    pub fn proves_nothing(&self, all: &[Cell]) -> bool {
+        let can_pass = || all.iter().any(|cell| !cell.command_failed && !cell.command_hung);
+        self.lost == 0 && (self.command_hung || self.command_failed && !can_pass())
     }
 }
 
@@ -60,11 +68,27 @@ fn rules(cells: &[Cell]) -> Vec<Rule> {
 /// One sentence. A race can spare a run by chance, so a rule may leave a few clean cells
 /// unexplained, but it never calls a cell safe that lost a packet.
 pub fn pattern(cells: &[Cell]) -> String {
-    let bad = cells.iter().filter(|cell| cell.is_bad()).count();
-    if bad == 0 {
+    let (unproven, proven): (Vec<&Cell>, Vec<_>) =
+        cells.iter().partition(|it| it.proves_nothing(cells));
+    let bad = proven.iter().filter(|cell| cell.is_bad()).count();
+    let (subject, trouble) = match proven.iter().filter(|cell| cell.lost > 0).count() {
+        losing if losing == bad => ("Loss", "loss"),
+        0 => ("Failure", "failure"),
+        _ => ("Loss or failure", "loss or failure"),
+    };
+    if proven.is_empty() {
+        return "Nothing was checked: the command failed or hung at every queue count.".to_owned();
+    } else if !unproven.is_empty() {
+        let (unproven, all) = (unproven.len(), cells.len());
+        return format!(
+            "Cannot tell: the command failed or hung at {unproven} of {all} counts, which proves \
+             nothing. {subject} at {bad} of the other {}.",
+            proven.len()
+        );
+    } else if bad == 0 {
         return "No loss at any queue count.".to_owned();
     } else if bad == cells.len() {
-        return "Loss at every queue count.".to_owned();
+        return format!("{subject} at every queue count.");
     }
     let fits = rules(cells).into_iter().filter_map(|(text, is_safe)| {
         let is_safe = |cell: &&Cell| is_safe(cell.nic_queues, cell.tap_queues.unwrap_or(1));
@@ -74,11 +98,14 @@ pub fn pattern(cells: &[Cell]) -> String {
         (holds && spared * 4 <= rest.len() && spared < safe.len()).then_some((spared, text))
     });
     match fits.min_by_key(|(spared, _)| *spared) {
-        Some((0, text)) => format!("No loss when {text}; loss at all other counts."),
+        Some((0, text)) => format!("No {trouble} when {text}; {trouble} at all other counts."),
         Some((spared, text)) => {
-            format!("No loss when {text}; loss at {bad} of the {} other counts.", bad + spared)
+            format!(
+                "No {trouble} when {text}; {trouble} at {bad} of the {} other counts.",
+                bad + spared
+            )
         }
-        None => format!("Loss at {bad} of {} counts, in no simple pattern.", cells.len()),
+        None => format!("{subject} at {bad} of {} counts, in no simple pattern.", cells.len()),
     }
 }
 
@@ -93,6 +120,7 @@ mod tests {
             tap_queues: Some(tap),
             lost: loses(nic, tap).into(),
             command_failed: false,
+            command_hung: false,
         };
         pattern(&counts.map(cell).collect::<Vec<_>>())
     }
@@ -107,6 +135,29 @@ mod tests {
         );
         assert!(of(|nic, tap| tap % nic != 0 && nic % tap != 0).contains("multiple of the other"));
         assert!(of(|_, tap| tap < 4).contains("the tap's queue count is at least 4"));
+    }
+
+    #[test]
+    fn a_run_that_proves_nothing_is_neither_good_nor_bad() {
+        let [passed, lost, failed, hung] =
+            [(0, false, false), (9, true, false), (0, true, false), (0, false, true)];
+        let of = |runs: [(u64, bool, bool); 2]| {
+            let cell = |((lost, command_failed, command_hung), nic_queues)| Cell {
+                nic_queues,
+                tap_queues: None,
+                lost,
+                command_failed,
+                command_hung,
+            };
+            pattern(&runs.into_iter().zip(1..).map(cell).collect::<Vec<_>>())
+        };
+        for runs in [[failed, failed], [hung, hung], [failed, hung]] {
+            assert!(of(runs).starts_with("Nothing was checked"), "{}", of(runs));
+        }
+        assert!(of([passed, hung]).starts_with("Cannot tell"));
+        assert!(of([lost, failed]).ends_with("Loss at 1 of the other 1."));
+        assert!(of([passed, failed]).ends_with("at most 1; failure at all other counts."));
+        assert_eq!(of([lost, lost]), "Loss at every queue count.");
     }
 
     #[test]

@@ -44,6 +44,8 @@ impl Proof {
         let is_gain = |left: u64| left as f64 <= before.lost as f64 * (1.0 - LEAST_GAIN);
         if before.command_succeeded && !after.command_succeeded {
             Some("the command succeeded before the change and failed after it".to_owned())
+        } else if !after.command_succeeded {
+            Some("the command failed both times, so a smaller loss proves nothing".to_owned())
         } else if !is_gain(after.lost) {
             let (before, after) = (count(before.lost, "packet"), number(after.lost));
             Some(format!("the loss is no better: {before} before, {after} after"))
@@ -71,5 +73,13 @@ mod tests {
         assert!(objection(390, 0, true).unwrap().contains("no better"));
         assert!(objection(0, 1400, true).unwrap().contains("only moved"));
         assert!(objection(0, 0, false).unwrap().contains("failed after"));
+    }
+
+    #[test]
+    fn a_load_must_have_worked_in_the_end() {
+        let run = |lost, command_succeeded| Measured { lost, lost_otherwise: 0, command_succeeded };
+        let objection = |after| Proof { before: run(400, false), after }.objection();
+        assert_eq!(objection(run(0, true)), None);
+        assert!(objection(run(0, false)).unwrap().contains("proves nothing"));
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_core::bisect::offloads::{self, Offload};
 use dropsleuth_core::bisect::search::{Conclusion, Set, search};
 use dropsleuth_core::plan::{DeviceKnob, Setting};
-use dropsleuth_core::text::{count, list, shell_word};
+use dropsleuth_core::text::{count, in_netns, list, shell_word};
 use dropsleuth_linux::apply::{self, Device};
 use maud::{Markup, html};
 use serde_json::{Value, json};
@@ -14,6 +14,7 @@ use crate::changing::CommonArgs;
 use crate::device_arg::DeviceArg;
 use crate::output::{Section, Status, note};
 use crate::render::terminal::{COMMAND, DIM, LOSS, PLAIN, Terminal};
+use crate::trial::Ending;
 
 /// Find the smallest set of offloads that breaks a path
 ///
@@ -73,11 +74,22 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
         search(&suspects, args.noisy, |on| {
             found.switch(&mut devices, on)?;
             let all = (on.is_empty() || on.len() == suspects.len()).then_some(!on.is_empty());
-            let (passed, remark) = test.run(all)?;
-            let trial = Trial { on: on.clone(), passed, remark };
-            note(&found.describe(found.trials.len(), &trial));
-            found.trials.push(trial);
-            anyhow::Ok(passed)
+            // One hang may be the command's own. A second at the same settings is the path's.
+            for _ in 0..2 {
+                let (ending, remark) = test.run(all)?;
+                let trial = Trial { on: on.clone(), ending, remark };
+                note(&found.describe(found.trials.len(), &trial));
+                found.trials.push(trial);
+                if ending != Ending::TimedOut {
+                    return anyhow::Ok(ending == Ending::Passed);
+                }
+            }
+            // Everything else rests on the test's passing here.
+            ensure!(
+                !on.is_empty(),
+                "the test hangs even with all offloads off, so it proves nothing (--timeout)"
+            );
+            Ok(false)
         })
     })?;
     let none = match conclusion {
@@ -86,9 +98,10 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
             None
         }
         Conclusion::NotBroken => Some("the test passes as things are; it must fail to be of use"),
-        Conclusion::NotTheSuspects => {
-            Some("the test fails with all offloads off, too: these devices' are not to blame")
-        }
+        Conclusion::NotTheSuspects => Some(
+            "the test never passed, even with all offloads off: either it cannot pass, or these \
+                  devices' offloads are not to blame",
+        ),
         Conclusion::TooNoisy => Some("the test contradicts itself too often: make it run longer"),
     };
     common.emit("Offloads that break the path", &found)?;
@@ -105,7 +118,7 @@ fn on(device: &mut Device) -> Result<Vec<String>> {
 
 struct Trial {
     on: Set,
-    passed: bool,
+    ending: Ending,
     remark: String,
 }
 
@@ -134,7 +147,7 @@ impl Found {
         format!("{} on {}", offload.name, self.at[offload.device])
     }
 
-    fn describe(&self, number: usize, Trial { on, passed, remark }: &Trial) -> String {
+    fn describe(&self, number: usize, Trial { on, ending, remark }: &Trial) -> String {
         let off: Vec<_> = (0..self.offloads.len()).filter(|it| !on.contains(it)).collect();
         let state = match (on.len(), &off[..]) {
             (_, []) => "as it is".to_owned(),
@@ -146,7 +159,11 @@ impl Found {
         format!(
             "trial {:>2}: {}  {state}{remark}",
             number + 1,
-            if *passed { "good" } else { "bad " }
+            match ending {
+                Ending::Passed => "good",
+                Ending::Failed => "bad ",
+                Ending::TimedOut => "hung",
+            }
         )
     }
 
@@ -157,13 +174,8 @@ impl Found {
             let verb = if set.len() == 1 { "breaks the path" } else { "break the path together" };
             let offload = &self.offloads[*set.last()?];
             let DeviceArg { netns, device } = &self.at[offload.device];
-            let enter = match netns.as_deref() {
-                None => String::new(),
-                Some(path) if path.contains('/') => format!("nsenter --net={} ", shell_word(path)),
-                Some(pid) if pid.parse::<u32>().is_ok() => format!("nsenter -n -t {pid} "),
-                Some(name) => format!("ip netns exec {} ", shell_word(name)),
-            };
-            let cure = format!("{enter}ethtool -K {} {} off", shell_word(device), offload.name);
+            let cure = format!("ethtool -K {} {} off", shell_word(device), offload.name);
+            let cure = in_netns(netns.as_deref(), &cure);
             Some((format!("{names} {verb}."), cure))
         })
     }

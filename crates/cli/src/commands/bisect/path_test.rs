@@ -40,7 +40,7 @@ pub struct TestArgs {
     #[command(flatten)]
     token: TokenArgs,
 
-    /// A COMMAND that takes longer counts as failed
+    /// A COMMAND that takes longer is run again, and counts as failed if it hangs twice
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
     timeout: Duration,
 
@@ -94,21 +94,19 @@ impl Test {
         Ok(())
     }
 
-    /// Whether it passed, and what to add to the trial's line. `all` is set when the offloads are
+    /// How it ended, and what to add to the trial's line. `all` is set when the offloads are
     /// all on or all off.
-    pub fn run(&mut self, all: Option<bool>) -> Result<(bool, String)> {
+    pub fn run(&mut self, all: Option<bool>) -> Result<(Ending, String)> {
         match self {
-            Test::Command(command, timeout) => {
-                let ending = trial::run(command, *timeout)?;
-                let remark = if ending == Ending::TimedOut { " (timed out)" } else { "" };
-                Ok((ending == Ending::Passed, remark.to_owned()))
-            }
+            Test::Command(command, timeout) => Ok((trial::run(command, *timeout)?, String::new())),
             Test::Bulk(transfer) => {
                 let known = all.and_then(|on| transfer.measured[usize::from(on)].take());
                 // The server has answered before, so a failure now is the path's.
                 let rate = known.unwrap_or_else(|| transfer.rate().unwrap_or(0.0));
                 ensure!(!interrupt::requested(), "interrupted");
-                Ok((rate >= transfer.threshold, format!(" ({})", bit_rate(rate))))
+                let ending =
+                    if rate >= transfer.threshold { Ending::Passed } else { Ending::Failed };
+                Ok((ending, format!(" ({})", bit_rate(rate))))
             }
         }
     }

@@ -51,14 +51,14 @@ pub struct Args {
     #[arg(long, value_name = "CAUSE", value_delimiter = ',')]
     cause: Vec<Cause>,
 
-    /// The longest time to let COMMAND run, each time
+    /// COMMAND must end within this time, or it proves nothing
     #[arg(short, long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
     duration: Duration,
 
     #[command(flatten)]
     scope: ScopeArgs,
 
-    /// The load. A status other than 0 marks the counts as bad too
+    /// The load. A status other than 0 marks the counts as bad too, if it passes at others
     #[arg(last = true, value_name = "COMMAND", required = true)]
     command: Vec<OsString>,
 }
@@ -109,7 +109,9 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
         }
         Ok(cells)
     })?;
-    common.emit("Loss by queue count", &Grid { cells, columns: taps.len() })
+    let is_inconclusive = cells.iter().any(|cell| cell.proves_nothing(&cells));
+    let status = common.emit("Loss by queue count", &Grid { cells, columns: taps.len() })?;
+    Ok(if is_inconclusive { Status::Inconclusive } else { status })
 }
 
 /// The channels that make up the device's queue count, and the largest count.
@@ -140,7 +142,8 @@ impl Args {
             false => self.cause.contains(&cause),
         };
         let lost = report.losses().filter(|it| counts(it.cause)).filter_map(|it| it.packets).sum();
-        let cell = Cell { nic_queues, tap_queues, lost, command_failed: ending == Ending::Failed };
+        let (command_failed, command_hung) = (ending == Ending::Failed, ending == Ending::TimedOut);
+        let cell = Cell { nic_queues, tap_queues, lost, command_failed, command_hung };
         let tap = tap_queues.map(|count| format!(", tap {count}")).unwrap_or_default();
         note(&format!("NIC {nic_queues}{tap}: lost {}", shown(&cell)));
         Ok(cell)
@@ -148,7 +151,11 @@ impl Args {
 }
 
 fn shown(cell: &Cell) -> String {
-    format!("{}{}", number(cell.lost), if cell.command_failed { " (failed)" } else { "" })
+    match cell {
+        Cell { command_hung: true, lost, .. } => format!("{} (hung)", number(*lost)),
+        Cell { command_failed: true, lost, .. } => format!("{} (failed)", number(*lost)),
+        Cell { lost, .. } => number(*lost),
+    }
 }
 
 struct Grid {
@@ -178,7 +185,9 @@ impl Section for Grid {
         let titles = self.titles();
         let mut columns = vec![(CORNER, Align::Left)];
         columns.extend(titles.iter().map(|title| (title.as_str(), Align::Right)));
-        let cell = |cell: &Cell| if cell.is_bad() { shown(cell) } else { ".".to_owned() };
+        let cell = |cell: &Cell| {
+            if cell.is_bad() || cell.command_hung { shown(cell) } else { ".".to_owned() }
+        };
         let line = |(title, row): (String, &[Cell])| [vec![title], row.iter().map(cell).collect()];
         out.table(&columns, self.rows().map(|row| line(row).concat()));
         out.gap();
@@ -198,7 +207,7 @@ impl Section for Grid {
                 @for (title, row) in self.rows() {
                     tr {
                         th { (title) }
-                        @for cell in row { td.num style=[cell.is_bad().then(|| shade(cell))] { (shown(cell)) } }
+                        @for cell in row { td.num style=[(cell.is_bad() && !cell.proves_nothing(&self.cells)).then(|| shade(cell))] { (shown(cell)) } }
                     }
                 }
             }

@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, requires = "command")]
     verify: bool,
 
-    /// With --verify: the longest time to let COMMAND run, each time
+    /// With --verify: COMMAND must end within this time, or it proves nothing
     #[arg(short, long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
     duration: Duration,
 
@@ -63,7 +63,8 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     interrupt::catch();
     let store = Store::open(&common.state_dir)?;
     refuse_unfinished(&store)?;
-    let before = args.verify.then(|| args.measure(&plan, "before")).transpose()?;
+    let before = args.verify.then(|| args.measure(&plan, "before")).transpose();
+    let before = before.context("nothing was changed")?;
     if before.is_some_and(|before| before.lost == 0) {
         let causes = list(plan.causes(), 9);
         bail!(
@@ -163,6 +164,11 @@ impl Args {
         scope.netns.retain(|name| NetnsHandle::open(name).is_ok());
         let measured = trial::watch(&mut trial::command(&self.command)?, self.duration, &scope);
         let (ending, report) = measured.context("cannot measure the loss")?;
-        Ok(Measured::new(&report, &plan.causes(), ending != Ending::Failed))
+        ensure!(
+            ending != Ending::TimedOut,
+            "the command did not end within {} {when} the change, so it proves nothing (--duration)",
+            humantime::format_duration(self.duration)
+        );
+        Ok(Measured::new(&report, &plan.causes(), ending == Ending::Passed))
     }
 }
