@@ -8,7 +8,7 @@ use dropsleuth_core::report::Report;
 use dropsleuth_linux::apply::{JournalId, Outcome, Store, Undone};
 use maud::html;
 
-use crate::files;
+use crate::files::{self, Kind};
 use crate::output::{self, Section, Status, note};
 use crate::render::html::page;
 use crate::render::terminal::Terminal;
@@ -36,7 +36,7 @@ pub struct CommonArgs {
 impl CommonArgs {
     /// Call before any change, so that a bad `--html` path does not waste it.
     pub fn check(&self) -> Result<()> {
-        self.html.as_deref().map_or(Ok(()), files::check_writable)
+        files::check(self.html.as_deref(), Kind::Page)
     }
 
     /// Shows what is about to happen, and goes on only after a yes.
@@ -69,8 +69,7 @@ impl CommonArgs {
             output::print(&text.finish())?;
         }
         if let Some(path) = &self.html {
-            let page = page(title, "", html! { section { (result.html()) } }).into_string();
-            files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
+            files::save_page(path, page(title, "", html! { section { (result.html()) } }))?;
         }
         Ok(Status::Done)
     }

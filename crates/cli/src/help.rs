@@ -1,8 +1,11 @@
 //! The command line as a whole: its commands by task, and one layout for every help page.
 
-use clap::{CommandFactory, FromArgMatches, Parser};
+use std::path::PathBuf;
+
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 
 use crate::commands::Command;
+use crate::{files, redaction};
 
 /// Every command that help shows is in one of these.
 pub const TASKS: &[(&str, &[&str], &str)] = &[
@@ -27,9 +30,24 @@ struct Cli {
 /// Ends the process after help or a mistake.
 pub fn parse() -> Command {
     let mut definition = definition();
-    match Cli::from_arg_matches(&definition.get_matches_mut()) {
+    let matches = definition.get_matches_mut();
+    guard_outputs(&matches);
+    match Cli::from_arg_matches(&matches) {
         Ok(cli) => cli.command,
         Err(error) => error.format(&mut definition).exit(),
+    }
+}
+
+/// Done here for all commands, so that none can forget it.
+fn guard_outputs(mut matches: &ArgMatches) {
+    // The last subcommand also holds the global arguments of those above it.
+    while let Some((_, inner)) = matches.subcommand() {
+        matches = inner;
+    }
+    let paths = matches.ids().filter_map(|id| matches.try_get_many::<PathBuf>(id.as_str()).ok()?);
+    files::remember_named(paths.flatten().cloned().collect());
+    if matches.try_get_one::<bool>("redact").is_ok_and(|flag| flag == Some(&true)) {
+        redaction::turn_on();
     }
 }
 

@@ -7,6 +7,7 @@ mod files;
 mod help;
 mod interrupt;
 mod output;
+mod redaction;
 mod render;
 mod screen;
 mod token;

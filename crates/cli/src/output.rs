@@ -1,19 +1,17 @@
 //! The flags and the output that all reporting commands share.
 
-use std::cell::RefCell;
 use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use dropsleuth_core::model::Recording;
-use dropsleuth_core::redact::Redactor;
 use dropsleuth_core::report::{Cause, Report};
 use dropsleuth_core::text::printable;
 use maud::Markup;
 use serde_json::Value;
 
-use crate::files;
-use crate::render::redacted::Redacted;
+use crate::files::{self, Kind};
+use crate::redaction;
 use crate::render::terminal::{LOSS, RISK, Terminal};
 use crate::render::{self, html};
 
@@ -79,66 +77,41 @@ pub struct OutputArgs {
     /// Replace addresses, MACs and host names with stand-ins, also in a saved recording
     #[arg(long)]
     pub redact: bool,
-
-    #[arg(skip)]
-    redactor: Box<RefCell<Redactor>>,
 }
 
 impl OutputArgs {
     /// Call before long work, so that a bad `--html` path does not waste it.
     pub fn check(&self) -> Result<()> {
-        self.html.as_deref().map_or(Ok(()), files::check_writable)
+        files::check(self.html.as_deref(), Kind::Page)
     }
 
     /// Lets `--redact` know host names that the report itself may only mention in passing.
     pub fn learn_names(&self, recordings: &[Recording]) {
-        recordings.iter().for_each(|recording| self.redactor.borrow_mut().learn_hosts(recording));
-    }
-
-    /// Saves a recording, with the same stand-ins as the report if it is redacted.
-    pub fn save(&self, path: &Path, recording: &Recording) -> Result<()> {
-        match self.redact {
-            true => files::save_recording(path, &self.redactor.borrow_mut().copy(recording)?),
-            false => files::save_recording(path, recording),
-        }
-    }
-
-    /// For output that a command lays out itself: `show` gets both as `--redact` leaves them.
-    pub fn disclose<T>(
-        &self,
-        report: &Report,
-        section: &dyn Section,
-        show: impl FnOnce(&Report, &dyn Section) -> T,
-    ) -> Result<T> {
-        if !self.redact {
-            return Ok(show(report, section));
-        }
-        let report = self.redactor.borrow_mut().copy(report)?;
-        Ok(show(&report, &Redacted { section, redactor: &self.redactor }))
+        redaction::with(|redactor| recordings.iter().for_each(|it| redactor.learn_recording(it)));
     }
 
     pub fn emit(&self, mut report: Report, sections: &[&dyn Section]) -> Result<Status> {
         report.ignore(&self.ignore);
-        let redacted: Vec<_> = sections
-            .iter()
-            .map(|&section| Redacted { section, redactor: &self.redactor })
-            .collect();
-        let mut sections = sections.to_vec();
-        if self.redact {
-            report = self.redactor.borrow_mut().copy(&report)?;
-            sections = redacted.iter().map(|section| section as &dyn Section).collect();
-        }
+        learn_names_in(&report, sections)?;
         if self.json {
-            print_json(&report_json(&report, &sections)?)?;
+            print_json(&report_json(&report, sections)?)?;
         } else {
-            print(&render::report::text(&report, &sections, self.all))?;
+            print(&render::report::text(&report, sections, self.all))?;
         }
         if let Some(path) = &self.html {
-            let page = html::report_page(&report, &sections).into_string();
-            files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
+            files::save_page(path, html::report_page(&report, sections))?;
         }
         Ok(Status::of(&report))
     }
+}
+
+/// Lets `--redact` know the names in a report, before any of it is laid out.
+pub fn learn_names_in(report: &Report, sections: &[&dyn Section]) -> Result<()> {
+    if redaction::is_on() {
+        let mut json = report_json(report, sections)?;
+        redaction::with(|redactor| redactor.learn_json(&mut json));
+    }
+    Ok(())
 }
 
 /// What `--json` prints.
@@ -160,20 +133,33 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    print(&(serde_json::to_string_pretty(value)? + "\n"))
+    print(&json_text(serde_json::to_value(value)?))
+}
+
+pub fn json_text(value: Value) -> String {
+    format!("{:#}\n", redaction::json(value))
+}
+
+pub fn json_line(value: Value) -> String {
+    format!("{}\n", redaction::json(value))
+}
+
+/// Outside text, made fit to be shown.
+pub fn presentable(text: &str) -> String {
+    printable(&redaction::text(text)).into_owned()
 }
 
 /// Progress. A terminal that is gone must not stop the work halfway.
 pub fn note(text: &str) {
-    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+    let _ = writeln!(std::io::stderr(), "{}", presentable(text));
 }
 
 pub fn warn(message: &str) {
-    let _ = writeln!(anstream::stderr(), "{RISK}warning:{RISK:#} {}", printable(message));
+    let _ = writeln!(anstream::stderr(), "{RISK}warning:{RISK:#} {}", presentable(message));
 }
 
 pub fn complain(error: &anyhow::Error) {
     let message = format!("{error:#}");
-    let lines: Vec<_> = message.lines().map(printable).collect();
+    let lines: Vec<_> = message.lines().map(presentable).collect();
     let _ = writeln!(anstream::stderr(), "{LOSS}error:{LOSS:#} {}", lines.join("\n       "));
 }

@@ -10,6 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::interrupt;
 use crate::output::warn;
+use crate::redaction::Relay;
 
 const STEP: Duration = Duration::from_millis(100);
 const STEP_WITH_COMMAND: Duration = Duration::from_millis(20);
@@ -54,7 +55,7 @@ impl WindowArgs {
         self.run_checked(window, step).map(drop)
     }
 
-    /// The same, and says whether the command, if there is one, did not fail.
+    /// The same, and says whether the command, if there is one, ran to its end and succeeded.
     pub fn run_checked(
         &self,
         window: Window,
@@ -78,18 +79,15 @@ impl WindowArgs {
             bar.set_position(start.elapsed().as_millis() as u64);
         }
         bar.finish_and_clear();
-        let status = child.as_mut().and_then(|child| child.0.try_wait().ok()?);
-        Ok(status.is_none_or(|status| status.success()))
+        Ok(child.as_mut().is_none_or(Running::has_succeeded))
     }
 
     fn spawn(&self, json: bool) -> Result<Option<Running>> {
         let Some((program, arguments)) = self.command.split_first() else { return Ok(None) };
-        let mut command = Command::new(program);
-        if json {
-            command.stdout(std::io::stderr());
-        }
-        let child = command.args(arguments).spawn();
-        Ok(Some(Running(child.with_context(|| format!("cannot run {}", program.display()))?)))
+        let spawned = Relay::spawn(Command::new(program).args(arguments), json);
+        let (child, _relay) =
+            spawned.with_context(|| format!("cannot run {}", program.display()))?;
+        Ok(Some(Running { child, _relay }))
     }
 }
 
@@ -105,28 +103,35 @@ fn progress_bar(label: &str, limit: Option<Duration>) -> ProgressBar {
 }
 
 /// The user's command, which never outlives the window.
-struct Running(Child);
+struct Running {
+    child: Child,
+    _relay: Relay,
+}
 
 impl Running {
     fn has_exited(&mut self) -> bool {
-        !matches!(self.0.try_wait(), Ok(None))
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
+    fn has_succeeded(&mut self) -> bool {
+        matches!(self.child.try_wait(), Ok(Some(status)) if status.success())
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if let Ok(Some(status)) = self.0.try_wait() {
+        if let Ok(Some(status)) = self.child.try_wait() {
             if !status.success() && !interrupt::requested() {
                 warn(&format!("the command failed ({status})"));
             }
             return;
         }
-        let _ = kill_process(Pid::from_child(&self.0), Signal::TERM);
+        let _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
         let asked = Instant::now();
         while !self.has_exited() && asked.elapsed() < GRACE {
             std::thread::sleep(STEP_WITH_COMMAND);
         }
-        let _ = self.0.kill();
-        let _ = self.0.wait();
+        let _ = self.child.kill();
+        let _ = self.child.wait();
     }
 }

@@ -150,6 +150,26 @@ fn finds_an_mtu_black_hole_for_udp_and_obeys_the_filter() -> Result<()> {
 }
 
 #[test]
+fn a_link_that_dies_before_larger_packets_is_no_mtu_fault() -> Result<()> {
+    needs_root!(Ok(()));
+    let path = Overlay::new(VXLAN)?;
+    let to = path.server.at(9000);
+    let receiver = traffic::listen_udp(&path.server.netns, to)?;
+    let (outcome, _) = capture(&underlay(&path), &["--filter", "udp port 9000"], || {
+        traffic::send_udp(&path.client.netns, to, 30, 100)?;
+        assert_eq!(traffic::drain(&receiver)?, 30);
+        path.drop_at_node("")?;
+        traffic::send_udp(&path.client.netns, to, 30, 1300)
+    })?;
+    let report = outcome.report();
+    assert_eq!(
+        report.losses().map(|it| (it.cause, it.packets)).collect::<Vec<_>>(),
+        [(Cause::PathLoss, Some(30))]
+    );
+    Ok(())
+}
+
+#[test]
 fn sees_syn_acks_die_on_their_way_back() -> Result<()> {
     needs_root!(Ok(()));
     let path = Overlay::new(VXLAN)?;
@@ -170,7 +190,10 @@ fn a_full_file_ends_the_recording_and_is_no_loss() -> Result<()> {
     let at = [&path.client, &path.entry.far, &path.server];
     let (outcome, out) =
         capture(&at, &["--max-size", "20K"], || path.transfer(path.server.address, 600_000))?;
-    assert!(outcome.expect_status(0).stderr.contains("reached --max-size"));
+    let unchecked = outcome.expect_status(0).report().unchecked;
+    assert!(
+        unchecked[0].what.contains("stopped early") && unchecked[0].needs.contains("--max-size")
+    );
     assert!(files(&out)?.iter().all(|file| file.metadata().is_ok_and(|it| it.len() <= 20 << 10)));
     Ok(())
 }

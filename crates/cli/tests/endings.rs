@@ -46,19 +46,23 @@ fn a_full_disk_leaves_the_old_file_and_nothing_else() {
     let (disk, files) = (SmallDisk::new(), Files::new());
     let (old, recording) = (disk.path().join("old"), files.path("recording"));
     dropsleuth(["analyze", PASTE, "--save", &recording]).expect_status(1);
-    fs::write(&old, "good").unwrap();
-    disk.fill(0);
     for arguments in [
         &["analyze", PASTE, "--html"][..],
         &["analyze", PASTE, "--save"],
         &["diff", PASTE, PASTE, "--html"],
         &["tune", "plan", "--from", &recording, "--out"],
     ] {
+        Outcome::of(command(arguments).arg(&old));
+        let good = fs::read(&old).unwrap();
+        disk.fill(0);
         Outcome::of(command(arguments).arg(&old)).expect_refusal("No space left");
-        assert_eq!(fs::read(&old).unwrap(), b"good", "{arguments:?}");
+        assert_eq!(fs::read(&old).unwrap(), good, "{arguments:?}");
         assert_eq!(fs::read_dir(disk.path()).unwrap().count(), 2, "{arguments:?}");
+        [&old, &disk.path().join("filler")].iter().try_for_each(fs::remove_file).unwrap();
     }
 }
+
+const EARLIER_CAPTURE: &[u8] = b"\n\r\r\ngood";
 
 /// `trace --write`, of a namespace that drops `count` large datagrams and then waits for `linger`.
 fn trace_into(
@@ -74,7 +78,18 @@ fn trace_into(
     );
     let mut trace =
         command(["trace", "--port", "9", "--protocol", "udp", "--netns", netns.name(), "-w"]);
-    trace.arg(path).args(["--", "ip", "netns", "exec", netns.name(), "bash", "-c", &load]);
+    trace.arg(path).args([
+        "--snaplen",
+        "1600",
+        "--",
+        "ip",
+        "netns",
+        "exec",
+        netns.name(),
+        "bash",
+        "-c",
+        &load,
+    ]);
     trace
 }
 
@@ -92,10 +107,10 @@ fn a_trace_that_fills_the_disk_keeps_whole_packets_beside_the_earlier_capture() 
     needs_root!();
     let (disk, netns) = (SmallDisk::new(), Netns::new("full").unwrap());
     let old = disk.path().join("drops.pcapng");
-    fs::write(&old, "good").unwrap();
+    fs::write(&old, EARLIER_CAPTURE).unwrap();
     disk.fill(16 << 10);
     Outcome::of(&mut trace_into(&old, &netns, 60, 0)).expect_refusal("No space left");
-    assert_eq!(fs::read(&old).unwrap(), b"good");
+    assert_eq!(fs::read(&old).unwrap(), EARLIER_CAPTURE);
     assert!(packets_in(&old.with_extension("pcapng.partial")).unwrap() < 16);
 }
 
@@ -105,11 +120,11 @@ fn ctrl_c_completes_a_trace_which_only_then_replaces_the_earlier_capture() {
     let (folder, netns) = (tempfile::tempdir().unwrap(), Netns::new("ctrl-c").unwrap());
     let old = folder.path().join("drops.pcapng");
     let partial = old.with_extension("pcapng.partial");
-    fs::write(&old, "good").unwrap();
+    fs::write(&old, EARLIER_CAPTURE).unwrap();
     let mut trace = trace_into(&old, &netns, 3, 60);
     let child = trace.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     wait_until("it has saved them", || Ok(packets_in(&partial).is_ok_and(|it| it == 3))).unwrap();
-    assert_eq!(fs::read(&old).unwrap(), b"good");
+    assert_eq!(fs::read(&old).unwrap(), EARLIER_CAPTURE);
     kill_process(Pid::from_child(&child), Signal::INT).unwrap();
     Outcome::from(child.wait_with_output().unwrap()).expect_status(1);
     assert_eq!((packets_in(&old).unwrap(), partial.exists()), (3, false));

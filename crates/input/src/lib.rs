@@ -64,6 +64,16 @@ pub fn load_stream(input: &mut dyn Read, name: &str) -> Result<Loaded> {
     Ok(loader.finish())
 }
 
+/// What a stream holds, whether or not it is compressed.
+pub fn unpacked<'r>(input: &'r mut dyn Read) -> Result<Box<dyn Read + 'r>> {
+    Ok(match sniff(input)? {
+        (kind @ (Kind::Gzip | Kind::Xz | Kind::Zstd), input) => {
+            Box::new(limits::unpack(kind, input)?)
+        }
+        (_, input) => Box::new(input),
+    })
+}
+
 impl Loaded {
     fn add(&mut self, parsed: Parsed) {
         self.recordings.extend(parsed.recordings);

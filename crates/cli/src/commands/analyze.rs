@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use dropsleuth_core::diagnose_all;
 
+use crate::files::{self, Kind};
 use crate::output::{OutputArgs, Status};
+use crate::redaction;
 use crate::render::timeline::OverTime;
 use crate::render::unread::UnreadLines;
 
@@ -40,14 +42,19 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<Status> {
     args.output.check()?;
-    let loaded = dropsleuth_input::load(&args.inputs)?;
+    files::check(args.save.as_deref(), Kind::Recording)?;
+    let mut loaded = dropsleuth_input::load(&args.inputs)?;
     args.output.learn_names(&loaded.recordings);
     match (&args.save, &loaded.recordings[..]) {
         (None, _) => {}
-        (Some(path), [recording]) => args.output.save(path, recording)?,
+        (Some(path), [recording]) => files::save_recording(path, recording)?,
         (Some(_), all) => {
             bail!("--save holds one host, and the input has {}; give them one at a time", all.len())
         }
+    }
+    if redaction::is_on() {
+        // There is no telling which words of such a line are names.
+        loaded.unread.iter_mut().for_each(|line| line.text = "(left out by --redact)".to_owned());
     }
     let unread =
         UnreadLines { lines: &loaded.unread, count: loaded.unread_count, all: args.output.all };

@@ -1,12 +1,12 @@
 //! `dropsleuth capture`: records several points of a path at once, and compares them.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::File;
 use std::io::BufWriter;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use dropsleuth_core::report::Unchecked;
 use dropsleuth_linux::capture::{self, Captured, Tap};
 use dropsleuth_packets::decode::Decoder;
 use dropsleuth_packets::file::{LinkType, Writer};
@@ -14,6 +14,7 @@ use dropsleuth_packets::{Filter, MOST_CAPTURES, Options};
 
 use super::pcap::{self, TunnelArgs};
 use crate::device_arg::DeviceArg;
+use crate::files::{self, Kind, cannot_write};
 use crate::output::{OutputArgs, Status, warn};
 use crate::window::{Window, WindowArgs};
 
@@ -29,6 +30,7 @@ const WHOLE: u32 = 262_144;
 /// Writes one pcapng file for each point and then compares them as `dropsleuth pcap` does.
 /// Only headers are kept unless you ask for more. Needs root.
 #[derive(clap::Args)]
+#[command(mut_arg("redact", |redact| redact.hide(true)))]
 #[command(after_help = "Examples:
   dropsleuth capture --at tap0 --at eth0 --out caps --duration 30s
   dropsleuth capture --at hv:eth0 --at node:in0 --at far:eth0 --out caps \\
@@ -98,7 +100,7 @@ impl<'a> Recorder<'a> {
         tap: &Tap,
         started: i64,
     ) -> Result<Self> {
-        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+        let file = files::create(path, Kind::Capture)?;
         let mut writer = Writer::new(BufWriter::with_capacity(256 << 10, file))?;
         let link = if tap.ethernet { LinkType::ETHERNET } else { LinkType::RAW };
         writer.interface(device, link, args.snap_len())?;
@@ -159,30 +161,36 @@ impl Args {
 
 pub fn run(args: Args) -> Result<Status> {
     ensure!(args.at.len() <= MOST_CAPTURES, "give at most {MOST_CAPTURES} devices");
+    ensure!(
+        !args.output.redact,
+        "--redact cannot be used with capture, whose files hold addresses; capture without it, \
+         then pass on the report of `dropsleuth pcap --redact`"
+    );
     let mut taps = Vec::new();
     for at in &args.at {
         let tap = at.open_netns().and_then(|netns| Tap::open(&netns, &at.device, args.snap_len()));
         taps.push(tap.with_context(|| format!("cannot capture at {at}"))?);
     }
-    fs::create_dir_all(&args.out).with_context(|| cannot_write(&args.out))?;
+    files::make_folder(&args.out)?;
     args.output.check()?;
     let paths = args.paths();
-    record(&args, taps, &paths)?;
+    paths.iter().try_for_each(|path| files::check(Some(path), Kind::Capture))?;
+    let unchecked = record(&args, taps, &paths)?;
     let options =
         Options { decoder: args.tunnels.decoder(), one_clock: true, ..Options::default() };
-    pcap::compare(&paths, options, &args.output, |index, source| {
+    pcap::compare(&paths, options, unchecked, &args.output, |index, source| {
         let at = &args.at[index];
         (source.name, source.netns, source.device) =
             (at.to_string(), at.netns.clone(), Some(at.device.clone()));
     })
 }
 
-fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<()> {
+/// Gives what the files lack.
+fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<Vec<Unchecked>> {
     let started = now();
     let mut recorders = Vec::new();
     for ((tap, at), path) in taps.iter().zip(&args.at).zip(paths) {
-        let recorder = Recorder::create(args, path, &at.device, tap, started);
-        recorders.push(recorder.with_context(|| cannot_write(path))?);
+        recorders.push(Recorder::create(args, path, &at.device, tap, started)?);
     }
     let mut step = |timeout| {
         capture::wait(&taps, timeout)?;
@@ -204,11 +212,17 @@ fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<()> {
     }
     let stopped = now();
     taps.iter_mut().try_for_each(Tap::stop)?;
-    for (tap, mut recorder) in taps.into_iter().zip(recorders) {
+    let mut unchecked = Vec::new();
+    for ((tap, mut recorder), at) in taps.into_iter().zip(recorders).zip(&args.at) {
         let dropped = tap.finish(|captured| recorder.record(captured))?;
         let Recorder { mut writer, path, full_at, .. } = recorder;
-        if full_at.is_some() {
+        if let Some(time) = full_at {
             warn(&format!("{} reached --max-size, so recording stopped there", path.display()));
+            let seconds = (time - started) as f64 / 1e9;
+            unchecked.push(Unchecked::new(
+                format!("traffic at {at} after {seconds:.1} s, when the capture stopped early"),
+                "a larger --max-size, or a --filter",
+            ));
         }
         let stopped = full_at.map_or(stopped, |time| time - 1);
         writer
@@ -216,13 +230,9 @@ fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<()> {
             .and_then(|()| writer.finish())
             .with_context(|| cannot_write(path))?;
     }
-    Ok(())
+    Ok(unchecked)
 }
 
 fn now() -> i64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as i64)
-}
-
-fn cannot_write(path: &Path) -> String {
-    format!("cannot write {}", path.display())
 }

@@ -8,10 +8,11 @@ use dropsleuth_core::report::Cause;
 use dropsleuth_core::rules;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
+use crate::files::{self, Kind};
+use crate::interrupt;
 use crate::output::{self, OutputArgs, Status};
 use crate::render::timeline::OverTime;
 use crate::window::{Window, WindowArgs};
-use crate::{files, interrupt};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 
@@ -71,7 +72,7 @@ pub fn run(args: Args) -> Result<Status> {
 
 fn diagnose(args: &Args) -> Result<Status> {
     args.output.check()?;
-    args.save.as_deref().map(files::check_writable).transpose()?;
+    files::check(args.save.as_deref(), Kind::Recording)?;
     interrupt::catch();
     let mut watch = Watch::start(&args.scope.options())?;
     let window =
@@ -81,17 +82,20 @@ fn diagnose(args: &Args) -> Result<Status> {
         Ok(true)
     })?;
     let recording = watch.finish();
+    args.output.learn_names(std::slice::from_ref(&recording));
     // A full disk must not cost the user the report as well.
-    let saved = args.save.as_ref().map(|path| args.output.save(path, &recording)).transpose();
-    let report = dropsleuth_core::diagnose(&recording);
+    let saved = args.save.as_ref().map(|path| files::save_recording(path, &recording)).transpose();
+    let mut report = dropsleuth_core::diagnose(&recording);
+    if recording.snapshots.iter().all(|snapshot| snapshot.namespaces.is_empty()) {
+        report.checked_nothing("no namespace could be read; run it with sudo");
+    }
     let fails = report.losses().any(|finding| args.fail_on.contains(&finding.cause));
     let status = args.output.emit(report, &[&OverTime(std::slice::from_ref(&recording))])?;
-    let saw_nothing = recording.snapshots.iter().all(|snapshot| snapshot.namespaces.is_empty());
-    ensure!(!saw_nothing, "no namespace could be read, so nothing was checked; run it with sudo");
     saved?;
     if args.fail_on.is_empty() || fails {
         return Ok(if fails { Status::LossFound } else { status });
     }
+    ensure!(status != Status::Inconclusive, "too little was checked, so the test shows nothing");
     ensure!(succeeded && !interrupt::requested(), "the test did not finish, so it shows nothing");
     let is_blind = |&&cause: &&Cause| recording.tracing.is_none() && rules::needs_tracing(cause);
     match args.fail_on.iter().find(is_blind) {

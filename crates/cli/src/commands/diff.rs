@@ -10,6 +10,7 @@ use dropsleuth_core::{changes, diagnose_all};
 use serde::Deserialize;
 
 use crate::output::{LARGEST_REPORT_MIB, OutputArgs, Status};
+use crate::redaction;
 use crate::render::diff::{Cell, Comparison};
 
 /// Show which losses came or went between two inputs, beside what changed
@@ -49,7 +50,9 @@ struct Saved {
 
 fn open(path: &Path, output: &OutputArgs) -> Result<Side> {
     let text = path.is_file().then(|| dropsleuth_input::read_text(path, LARGEST_REPORT_MIB).ok());
-    let saved = text.flatten().and_then(|text| serde_json::from_str::<Saved>(&text).ok());
+    let mut json = text.flatten().and_then(|text| text.parse().ok()).unwrap_or_default();
+    redaction::with(|redactor| redactor.learn_json(&mut json));
+    let saved = serde_json::from_value::<Saved>(json).ok();
     let mut side = match saved {
         Some(saved) => Side { report: saved.report, cells: saved.cells, ..Side::default() },
         None => {

@@ -9,14 +9,13 @@ use dropsleuth_agent::fleet::{self, Fleet, Trait, Window, agents, list};
 use dropsleuth_agent::history::Query;
 use dropsleuth_agent::http::client::{self, Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
-use dropsleuth_core::model::{Host, Recording};
 
-use crate::files;
-use crate::output::{self, OutputArgs, Status};
+use crate::output::{self, OutputArgs, Section, Status};
 use crate::render::terminal::Terminal;
 use crate::render::{self, fleet::Overview};
 use crate::token::TokenArgs;
 use crate::window::parse_duration;
+use crate::{files, redaction};
 
 const PROMETHEUS_PORT: u16 = 9090;
 const LARGEST_LIST_MIB: u64 = 1;
@@ -81,6 +80,10 @@ fn parse_label(text: &str) -> Result<Trait, &'static str> {
 
 pub fn run(mut args: Args) -> Result<Status> {
     args.output.check()?;
+    redaction::with(|redactor| {
+        let sites = args.select.iter().filter(|(label, _)| label == "site");
+        sites.for_each(|(_, site)| redactor.learn_site(site));
+    });
     // Prometheus counts time in milliseconds.
     let now = time::now() / 1000 * 1000;
     Query::new(args.since, args.until, now)?;
@@ -92,20 +95,16 @@ pub fn run(mut args: Args) -> Result<Status> {
     let overview = Overview { fleet: &fleet, all: args.output.all };
     let mut report = fleet.report.clone();
     report.ignore(&std::mem::take(&mut args.output.ignore));
-    if args.output.redact {
-        args.output.learn_names(&names(&fleet));
-    }
+    learn_names(&fleet);
+    output::learn_names_in(&report, &[&overview])?;
     let (short, is_blind) = (overview.shortened(&report), overview.is_blind());
     if let Some(path) = args.output.html.take() {
-        let page = args.output.disclose(&short, &overview, |short, overview| {
-            render::fleet::page(short, overview, is_blind).into_string()
-        })?;
-        files::write_whole(&path, |out| Ok(out.write_all(page.as_bytes())?))?;
+        files::save_page(&path, render::fleet::page(&short, &overview, is_blind))?;
     }
     let status = if is_blind && !args.output.json {
         // The usual text would end by saying that no loss was found.
         let mut out = Terminal::new();
-        args.output.disclose(&short, &overview, |_, overview| overview.text(&mut out))?;
+        overview.text(&mut out);
         output::print(&out.finish()).map(|()| Status::Done)?
     } else {
         args.output.emit(if args.output.json { report } else { short }, &[&overview])?
@@ -117,13 +116,14 @@ pub fn run(mut args: Args) -> Result<Status> {
     bail!("every host is missing; {}: {}", host.host, host.reason.as_deref().unwrap_or_default())
 }
 
-/// An empty recording for each name that a host goes by.
-fn names(fleet: &Fleet) -> Vec<Recording> {
-    let names = fleet.hosts.iter().flat_map(|host| {
-        [Some(host.host.clone()), host.hostname.clone(), Some(fleet::machine(&host.address))]
+/// Lets `--redact` know each name that a host goes by.
+fn learn_names(fleet: &Fleet) {
+    redaction::with(|redactor| {
+        for host in &fleet.hosts {
+            [&host.host, &host.address].iter().for_each(|name| redactor.learn_endpoint(name));
+            host.hostname.iter().for_each(|name| redactor.learn_host(name));
+        }
     });
-    let host = |name| Host { name, ..Host::default() };
-    names.map(|name| Recording { host: host(name), ..Recording::default() }).collect()
 }
 
 impl Args {
@@ -147,6 +147,7 @@ impl Args {
     }
 
     fn ask_prometheus(&self, url: &str, window: Window) -> Result<Fleet> {
+        redaction::with(|redactor| redactor.learn_endpoint(url));
         let url = client::base_url(url, PROMETHEUS_PORT)
             .map_err(|error| anyhow::anyhow!("--prometheus: {error}"))?;
         // DROPSLEUTH_TOKEN is the agents' secret, which is none of this server's business.
@@ -169,5 +170,7 @@ impl Args {
 }
 
 fn read_list(path: &Path) -> Result<Vec<list::Entry>> {
-    list::parse(dropsleuth_input::read_text(path, LARGEST_LIST_MIB)?.as_bytes())
+    let text = dropsleuth_input::read_text(path, LARGEST_LIST_MIB)?;
+    redaction::learn_list(&text);
+    list::parse(text.as_bytes())
 }

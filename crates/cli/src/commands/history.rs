@@ -10,8 +10,9 @@ use dropsleuth_agent::http::client::{self, Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
 use dropsleuth_core::model::Recording;
 
-use crate::files;
+use crate::files::{self, Kind};
 use crate::output::{OutputArgs, Status, warn};
+use crate::redaction;
 use crate::render::history::Past;
 use crate::token::TokenArgs;
 use crate::window::parse_duration;
@@ -75,6 +76,7 @@ impl SourceArgs {
         let Some(url) = self.agent else {
             return Ok(Source::Folder(self.state_dir.unwrap_or(DEFAULT_STATE_DIR.into())));
         };
+        redaction::with(|redactor| redactor.learn_endpoint(&url));
         let token = self.token.load()?.map(|token| token.expose().to_owned());
         let options = ClientOptions {
             timeout: self.timeout,
@@ -109,7 +111,7 @@ impl Source {
 
 pub fn run(args: Args) -> Result<Status> {
     args.output.check()?;
-    args.save.as_deref().map(files::check_writable).transpose()?;
+    files::check(args.save.as_deref(), Kind::Recording)?;
     let source = args.source.open()?;
     let mut history = source.history(args.since, args.until)?;
     history.window.damaged.iter().for_each(|damage| warn(damage));

@@ -15,6 +15,7 @@ use serde_json::json;
 
 use self::trial::Trial;
 use crate::output::{OutputArgs, Status, note, print, print_json};
+use crate::redaction::Relay;
 use crate::render::terminal::{Align, DIM, PLAIN, Terminal};
 use crate::{files, interrupt};
 
@@ -115,7 +116,7 @@ fn list(as_json: bool) -> Result<()> {
 
 fn run_named(mut args: RunArgs) -> Result<()> {
     let faults = args.faults.iter().map(|name| Fault::named(name)).collect::<Result<Vec<_>>>()?;
-    args.save.as_deref().map_or(Ok(()), files::check_writable)?;
+    files::check(args.save.as_deref(), files::Kind::Recording)?;
     let trial = Trial::observe(Lab::set_up(&faults)?, !args.no_trace)?;
     let saved = args.save.map_or(Ok(()), |path| files::save_recording(&path, &trial.recording));
     if args.hold {
@@ -156,10 +157,9 @@ fn run_command(words: &[OsString], lab: &Lab, json: bool) -> Result<()> {
     }
     let names: Vec<_> = namespaces.iter().map(|(_, name)| *name).collect();
     command.env("DROPSLEUTH_LAB_NETNS", names.join(" ")).args(arguments);
-    if json {
-        command.stdout(std::io::stderr());
-    }
-    let mut child = command.spawn().with_context(|| format!("cannot run {}", program.display()))?;
+    let spawned = Relay::spawn(&mut command, json);
+    let (mut child, _relay) =
+        spawned.with_context(|| format!("cannot run {}", program.display()))?;
     while !interrupt::requested() {
         if let Some(status) = child.try_wait()? {
             ensure!(status.success(), "{} failed ({status})", program.display());

@@ -84,7 +84,7 @@ fn write_page(command: &clap::Command, folder: &Path) -> Result<()> {
         }
         rest.control("fi", []);
     }
-    files::write_whole(&folder.join(man.get_filename()), |out| {
+    files::write_whole(&folder.join(man.get_filename()), files::Kind::ManualPage, |out| {
         man.render(out)?;
         Ok(rest.to_writer(out)?)
     })

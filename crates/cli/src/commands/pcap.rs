@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use dropsleuth_core::report::Unchecked;
 use dropsleuth_packets::decode::Decoder;
 use dropsleuth_packets::{MOST_CAPTURES, Options, Source, analyse};
 use indicatif::{ProgressBar, ProgressStyle};
@@ -61,13 +62,14 @@ pub fn run(args: Args) -> Result<Status> {
     ensure!(from_stdin <= 1, "standard input can be given only once");
     ensure!(args.files.len() <= MOST_CAPTURES, "give at most {MOST_CAPTURES} captures");
     let options = Options { decoder: args.tunnels.decoder(), ..Options::default() };
-    compare(&args.files, options, &args.output, |_, _| {})
+    compare(&args.files, options, Vec::new(), &args.output, |_, _| {})
 }
 
 /// Analyses the files and prints the report. `describe` adds what is known of each point.
 pub fn compare(
     paths: &[PathBuf],
     mut options: Options,
+    unchecked: Vec<Unchecked>,
     output: &OutputArgs,
     describe: impl Fn(usize, &mut Source),
 ) -> Result<Status> {
@@ -94,6 +96,7 @@ pub fn compare(
     bar.finish_and_clear();
     let mut analysis = analysis?;
     let mut report = std::mem::take(&mut analysis.report);
+    report.unchecked.splice(..0, unchecked);
     for warning in &analysis.warnings {
         warn(warning);
         // A report that is saved or passed on must carry its doubts with it.

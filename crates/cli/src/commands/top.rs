@@ -86,6 +86,7 @@ pub fn run(args: Args) -> Result<Status> {
         let mut history = feed.next(args.since)?;
         history.report.ignore(&args.output.ignore);
         history.series.retain(|series| !args.output.ignore.contains(&series.site.cause));
+        output::learn_names_in(&history.report, &[])?;
         anyhow::Ok(history)
     };
     let mut history = next(&mut feed)?;

@@ -7,12 +7,15 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::terminal::Align;
 use super::wording;
 use crate::output::Section;
+use crate::redaction;
 
 /// The page may run no script and load nothing, whatever text ends up in it.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
 /// The frame that every page shares.
 pub fn page(title: &str, subtitle: &str, body: Markup) -> Markup {
+    let (title, subtitle) = (redaction::text(title), redaction::text(subtitle));
+    let body = redaction::markup(body);
     html! {
         (DOCTYPE)
         html lang="en" {

@@ -6,7 +6,6 @@ pub mod diff;
 pub mod fleet;
 pub mod history;
 pub mod html;
-pub mod redacted;
 pub mod report;
 pub mod terminal;
 pub mod timeline;

@@ -1,10 +1,12 @@
-//! Lays out text for a terminal. Whatever goes in has its control characters spelled out.
+//! Lays out text for a terminal. Whatever goes in is redacted if that was asked for, and has its
+//! control characters spelled out.
 
 use std::fmt::Write;
 
 use anstyle::{AnsiColor, Style};
-use dropsleuth_core::text::printable;
 use textwrap::core::display_width;
+
+use crate::output::presentable;
 
 pub const PLAIN: Style = Style::new();
 pub const BOLD: Style = Style::new().bold();
@@ -41,22 +43,15 @@ impl Terminal {
         self.text.trim_end().to_owned() + "\n"
     }
 
-    /// Adds another's text, passing what lies between its colour codes through `rewrite`.
-    pub fn append(&mut self, other: Terminal, mut rewrite: impl FnMut(&str) -> String) {
-        for (index, piece) in other.text.split('\x1b').enumerate() {
-            let code = if index == 0 { 0 } else { piece.find('m').map_or(0, |at| at + 1) };
-            self.text.extend([
-                if index == 0 { "" } else { "\x1b" },
-                &piece[..code],
-                &rewrite(&piece[code..]),
-            ]);
-        }
-    }
-
     /// One line, never wrapped.
     pub fn line(&mut self, spans: &[Span]) {
+        self.presented(&present(spans));
+    }
+
+    /// One line of text that has been through [`presentable`] already.
+    pub fn presented(&mut self, spans: &[(Style, String)]) {
         for (style, text) in spans {
-            let _ = write!(self.text, "{style}{}{style:#}", printable(text));
+            let _ = write!(self.text, "{style}{text}{style:#}");
         }
         self.text.push('\n');
     }
@@ -70,27 +65,29 @@ impl Terminal {
 
     /// `left`, with `right` at the right margin, or on a line of its own if both do not fit.
     pub fn spread(&mut self, left: &[Span], right: Span) {
-        let width =
-            |spans: &[Span]| spans.iter().map(|(_, text)| display_width(text)).sum::<usize>();
-        if right.1.is_empty() {
-            self.line(left);
-        } else if width(left) + 2 + width(&[right]) <= self.width {
-            let padding = " ".repeat(self.width - width(left) - width(&[right]));
-            self.line(&[left, &[(PLAIN, &padding), right]].concat());
-        } else {
-            self.line(left);
-            self.line(&[(PLAIN, &" ".repeat(self.width.saturating_sub(width(&[right])))), right]);
+        let (mut line, right) = (present(left), (right.0, presentable(right.1)));
+        let mut taken: usize = line.iter().map(|(_, text)| display_width(text)).sum();
+        if !right.1.is_empty() {
+            if taken + 2 + display_width(&right.1) > self.width {
+                self.presented(&std::mem::take(&mut line));
+                taken = 0;
+            }
+            let padding = self.width.saturating_sub(taken + display_width(&right.1));
+            line.extend([(PLAIN, " ".repeat(padding)), right]);
         }
+        self.presented(&line);
     }
 
     /// Wrapped text that hangs from `label`: later lines are indented to the label's width.
     pub fn paragraph(&mut self, label: Span, (style, text): Span) {
-        let indent = " ".repeat(display_width(label.1));
+        let label = (label.0, presentable(label.1));
+        let indent = " ".repeat(display_width(&label.1));
         let options = textwrap::Options::new(self.width.saturating_sub(indent.len()).max(20))
             .word_splitter(textwrap::WordSplitter::NoHyphenation)
             .break_words(false);
-        for (index, line) in textwrap::wrap(&printable(text), options).iter().enumerate() {
-            self.line(&[if index == 0 { label } else { (PLAIN, &indent) }, (style, line)]);
+        for (index, line) in textwrap::wrap(&presentable(text), options).iter().enumerate() {
+            let lead = if index == 0 { label.clone() } else { (PLAIN, indent.clone()) };
+            self.presented(&[lead, (style, line.to_string())]);
         }
     }
 
@@ -100,7 +97,9 @@ impl Terminal {
         rows: impl IntoIterator<Item = Vec<String>>,
     ) {
         let header = columns.iter().map(|(title, _)| title.to_string()).collect();
-        let rows: Vec<Vec<String>> = std::iter::once(header).chain(rows).collect();
+        let rows: Vec<Vec<String>> = (std::iter::once(header).chain(rows))
+            .map(|row: Vec<String>| row.iter().map(|cell| presentable(cell)).collect())
+            .collect();
         let width_of = |column: usize| {
             let cells = rows.iter().filter_map(|row| row.get(column));
             cells.map(|cell| display_width(cell)).max().unwrap_or(0)
@@ -115,7 +114,11 @@ impl Terminal {
                     Align::Right => write!(line, "{padding}{cell}  "),
                 };
             }
-            self.line(&[(if index == 0 { BOLD } else { PLAIN }, line.trim_end())]);
+            self.presented(&[(if index == 0 { BOLD } else { PLAIN }, line.trim_end().to_owned())]);
         }
     }
+}
+
+fn present(spans: &[Span]) -> Vec<(Style, String)> {
+    spans.iter().map(|(style, text)| (*style, presentable(text))).collect()
 }

@@ -106,6 +106,7 @@ fn assert_is_those_flows(content: impl AsRef<[u8]>) {
 #[test]
 fn a_csv_reads_the_same_however_it_was_saved() {
     assert_is_those_flows(FLOWS);
+    assert_is_those_flows(zstd::encode_all(FLOWS.as_bytes(), 0).unwrap());
     let european =
         FLOWS.to_uppercase().replace(',', ";").replace(".5;", ",5;").replace("SOURCE_", "Source ");
     let spreadsheet =

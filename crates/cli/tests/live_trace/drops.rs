@@ -199,11 +199,11 @@ fn a_mistyped_filter_is_refused_and_spares_the_old_file() {
     needs_root!();
     let netns = Netns::new("empty").unwrap();
     let old = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&old, "old").unwrap();
+    fs::write(&old, "\n\r\r\nold").unwrap();
     let start = ["trace", "-d", "1", "--netns", netns.name(), "-w", old.path().to_str().unwrap()];
     let with = |filter: [&str; 2]| dropsleuth(start.iter().chain(&filter));
     with(["--reason", "no_sockets"]).expect_refusal("closest are NO_SOCKET");
     with(["--device", "eth9"]).expect_refusal("no device \"eth9\"");
     with(["--", "/no/such/command"]).expect_refusal("cannot run");
-    assert_eq!(fs::read(&old).unwrap(), b"old");
+    assert_eq!(fs::read(&old).unwrap(), b"\n\r\r\nold");
 }

@@ -67,6 +67,9 @@ pub struct Finding {
     /// Things that would otherwise mislead the reader.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
+    /// The names of guests that its texts hold, besides `place.vm`. `--redact` needs them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub guests: Vec<String>,
     /// The remedies that `tune` can carry out. Plans are made from recordings, never from reports.
     #[serde(skip)]
     pub fixes: Vec<Fix>,
@@ -148,6 +151,7 @@ impl Finding {
             remedies: Vec::new(),
             next_steps: Vec::new(),
             notes: Vec::new(),
+            guests: Vec::new(),
             fixes: Vec::new(),
         }
     }

@@ -124,6 +124,7 @@ impl<'a> Reader<'a> {
         let wait = format!("{} waited {} of the time for {cpus}", named(thread), percent(waited));
         finding.cite(wait, SCHEDULER);
         for rival in rivals {
+            finding.guests.extend(rival.vm.clone());
             let used = format!(
                 "{} used about {} of a CPU there",
                 self.rival(rival),
@@ -227,6 +228,7 @@ impl<'a> Reader<'a> {
             let plural = if tids.len() == 1 { "" } else { "s" };
             (!tids.is_empty()).then(|| format!("{name} thread{plural} {}", list(tids, 4)))
         });
+        finding.guests.extend(vm.id.clone().filter(|_| vm.id != vm.name));
         let managed = vm.manager.iter().zip(&vm.id).map(|(by, id)| format!(" ({by}: {id})"));
         finding.cite(
             format!(

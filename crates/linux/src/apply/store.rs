@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -69,7 +69,7 @@ impl Store {
     fn lock(state_dir: &Path, operation: FlockOperation) -> Result<Self> {
         let directory = directory_in(state_dir);
         let open = || {
-            fs::create_dir_all(state_dir)?;
+            ensure!(!directory.is_symlink(), "it is a symbolic link");
             DirBuilder::new().recursive(true).mode(0o700).create(&directory)?;
             let locked = File::open(&directory)?;
             let found = locked.metadata()?;
@@ -119,7 +119,9 @@ impl Store {
     pub fn save(&self, id: JournalId, journal: &Journal) -> Result<()> {
         let draft = self.directory.join("draft");
         let save = || {
-            let mut file = File::create(&draft)?;
+            // One that was left behind may have any mode, or be a link.
+            let _ = fs::remove_file(&draft);
+            let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
             file.write_all(journal.to_text().as_bytes())?;
             file.sync_all()?;
             fs::rename(&draft, self.file(id))?;

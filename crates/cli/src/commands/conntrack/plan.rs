@@ -11,25 +11,19 @@ use dropsleuth_conntrack::load::{self, Load, Recorded, Steady};
 use dropsleuth_conntrack::nat::Allocator;
 use dropsleuth_conntrack::sim::{self, MOST_CONNECTIONS, MOST_ENTRIES, Nat, Policy, Setup};
 use dropsleuth_core::text::number;
-use dropsleuth_input::{name_of, open, text_of};
+use dropsleuth_input::{name_of, open, text_of, unpacked};
+use dropsleuth_packets::file::{ReadError, Reader};
 
 use super::comparison::{Comparison, Trial};
 use super::{LARGEST_TEXT_MIB, values};
-use crate::files;
+use crate::files::{self, Kind};
 use crate::output::{self, Status};
 use crate::render::html;
 
 const STEADY_FLAGS: [&str; 5] = ["clients", "ports", "rate", "lifetime", "duration"];
 const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
-/// The first bytes of pcap in both byte orders and precisions, and of pcapng, gzip and zstd.
-const CAPTURES: [&[u8]; 6] = [
-    b"\xa1\xb2",
-    b"\xd4\xc3\xb2\xa1",
-    b"\x4d\x3c\xb2\xa1",
-    b"\n\r\r\n",
-    b"\x1f\x8b",
-    b"\x28\xb5\x2f\xfd",
-];
+/// More than a block of zstd, which gives nothing before it is whole.
+const ENOUGH_TO_UNPACK: u64 = 256 << 10;
 
 /// Simulate table policies and NAT port allocators side by side on one load
 #[derive(clap::Args)]
@@ -116,6 +110,10 @@ pub struct Args {
     /// Also write it as one self-contained web page
     #[arg(long, value_name = "FILE", help_heading = "Output")]
     html: Option<PathBuf>,
+
+    /// Replace addresses, MACs and host names with stand-ins
+    #[arg(long, help_heading = "Output")]
+    redact: bool,
 }
 
 fn one_of<T: Copy + Send + Sync>(
@@ -131,7 +129,7 @@ fn one_of<T: Copy + Send + Sync>(
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    args.html.as_deref().map(files::check_writable).transpose()?;
+    files::check(args.html.as_deref(), Kind::Page)?;
     let load = args.load()?;
     let trial = |setup: &Setup| Trial {
         setup: setup.clone(),
@@ -159,7 +157,7 @@ pub fn run(args: Args) -> Result<Status> {
     }
     if let Some(path) = &args.html {
         let page = html::page("Connection table plan", &comparison.premises(), comparison.html());
-        files::write_whole(path, |out| Ok(out.write_all(page.into_string().as_bytes())?))?;
+        files::save_page(path, page)?;
     }
     Ok(Status::Done)
 }
@@ -234,11 +232,11 @@ fn chosen<T: Copy + PartialEq>(given: &[T], default: &[T]) -> Vec<T> {
 
 fn read(path: &Path) -> Result<Recorded> {
     let (mut source, mut start) = (open(path)?, Vec::new());
-    source.by_ref().take(4).read_to_end(&mut start)?;
-    let whole = start.as_slice().chain(source);
-    if CAPTURES.iter().any(|magic| start.starts_with(magic)) {
+    source.by_ref().take(ENOUGH_TO_UNPACK).read_to_end(&mut start)?;
+    let mut whole = start.as_slice().chain(source);
+    if !matches!(Reader::new(&start[..]), Err(ReadError::NotACapture(_))) {
         return Ok(load::from_capture(whole)?);
     }
-    let text = text_of(whole, path, LARGEST_TEXT_MIB)?;
+    let text = text_of(unpacked(&mut whole)?, path, LARGEST_TEXT_MIB)?;
     Ok(if load::is_event_log(&text) { load::from_events(&text) } else { load::from_csv(&text) }?)
 }

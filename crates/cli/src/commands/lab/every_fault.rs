@@ -60,8 +60,7 @@ pub fn run(trace: bool, output: &OutputArgs) -> Result<()> {
         print(&format!("\n{summary}.\n"))?;
     }
     if let Some(path) = &output.html {
-        let page = page(&summary, "Every lab fault", table(&results)).into_string();
-        files::write_whole(path, |out| Ok(out.write_all(page.as_bytes())?))?;
+        files::save_page(path, page(&summary, "Every lab fault", table(&results)))?;
     }
     ensure!(wrong == 0, "{} did not pass", count(wrong, "fault"));
     ensure!(right > 0, "this host can show none of the faults");

@@ -10,6 +10,7 @@ use dropsleuth_core::report::{Report, SCHEMA};
 use super::measurement::Outcome;
 use super::run::ReportArgs;
 use crate::output::{LARGEST_REPORT_MIB, Status};
+use crate::redaction;
 
 /// Line a saved run up with recordings from the hosts in between
 #[derive(clap::Args)]
@@ -35,7 +36,11 @@ pub fn run(args: Args) -> Result<Status> {
     let (mut report, mut outcome) = read(&args.run).with_context(|| cannot_use(&args.run))?;
     let case = outcome.case.as_mut().context("a sweep has no counts to line up")?;
     for path in &args.recordings {
-        let mut hear = || case.hear_recording(format::read(File::open(path)?)?, &mut report);
+        let mut hear = || {
+            let recording = format::read(File::open(path)?)?;
+            redaction::with(|redactor| redactor.learn_recording(&recording));
+            case.hear_recording(recording, &mut report)
+        };
         hear().with_context(|| cannot_use(path))?;
     }
     case.close(&mut report);

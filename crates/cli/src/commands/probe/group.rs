@@ -13,6 +13,7 @@ use super::matrix::Matrix;
 use super::ranks::Ranks;
 use super::run::{RunArgs, resolve};
 use crate::output::{Status, warn};
+use crate::redaction;
 use crate::window::parse_duration;
 
 #[derive(clap::Args)]
@@ -83,6 +84,7 @@ impl GroupArgs {
     fn gather(&self) -> Result<Party> {
         let key = self.run.prepare()?;
         let peers = dropsleuth_input::read_text(&self.peers, 1)
+            .inspect(|text| redaction::learn_list(text))
             .and_then(|text| peers::parse(&text, resolve))
             .with_context(|| format!("cannot use {}", self.peers.display()))?;
         let key = key.context(

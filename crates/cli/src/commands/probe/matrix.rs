@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use dropsleuth_core::text::{count, number, printable};
+use dropsleuth_core::text::{count, number};
 use dropsleuth_probe::mesh::{Cell, Mesh};
 use dropsleuth_probe::wire::Class;
 use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::measurement::ruled_out;
-use crate::output::Section;
-use crate::render::terminal::{BOLD, DIM, LOSS, PLAIN, RISK, Span, Terminal};
+use crate::output::{Section, presentable};
+use crate::render::terminal::{BOLD, DIM, LOSS, PLAIN, RISK, Terminal};
 
 /// Up to this many peers get figures; more get one mark for each cell.
 const MOST_WITH_FIGURES: usize = 10;
@@ -48,10 +48,10 @@ fn mark(cell: Option<&Cell>) -> &'static str {
 
 /// Keeps the end of a long name, where names differ.
 fn shorten(name: &str, width: usize) -> String {
-    let name = printable(name);
+    let name = presentable(name);
     match name.chars().count().checked_sub(width) {
         Some(excess @ 1..) => "…".chars().chain(name.chars().skip(excess + 1)).collect(),
-        _ => name.into_owned(),
+        _ => name,
     }
 }
 
@@ -98,7 +98,7 @@ impl<'a> Matrix<'a> {
             true => names.collect(),
             false => "in the order of the rows; . none lost, o under 1%, # more".to_owned(),
         };
-        out.line(&[(DIM, &format!("  {:width$} {columns}", "from \\ to"))]);
+        out.presented(&[(DIM, format!("  {:width$} {columns}", "from \\ to"))]);
         for (from, peer) in peers.iter().enumerate() {
             let draw = |cell: Option<&Cell>| {
                 let style = match mark(cell) {
@@ -118,9 +118,7 @@ impl<'a> Matrix<'a> {
             let name = (PLAIN, format!("  {:width$} ", shorten(&peer.name, width)));
             let parts: Vec<_> =
                 std::iter::once(name).chain(self.row(class, from).map(draw)).collect();
-            out.line(
-                &parts.iter().map(|(style, text)| (*style, text.as_str())).collect::<Vec<Span>>(),
-            );
+            out.presented(&parts);
         }
     }
 

@@ -11,10 +11,11 @@ use dropsleuth_probe::Key;
 use dropsleuth_probe::limits::LONGEST_RUN;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::output::{OutputArgs, Section, Status, report_json};
+use crate::files::{self, Kind};
+use crate::output::{OutputArgs, Section, Status, json_text, report_json};
 use crate::token::TokenArgs;
 use crate::window::{Window, WindowArgs, parse_duration};
-use crate::{files, interrupt};
+use crate::{interrupt, redaction};
 
 #[derive(clap::Args)]
 pub struct RunArgs {
@@ -90,15 +91,15 @@ impl RunArgs {
 impl ReportArgs {
     pub fn check(&self) -> Result<()> {
         self.output.check()?;
-        self.save.as_deref().map_or(Ok(()), files::check_writable)
+        files::check(self.save.as_deref(), Kind::Report)
     }
 
     pub fn emit(&self, report: Report, sections: &[&dyn Section]) -> Result<Status> {
         let save = |path| {
             let mut report = report.clone();
             report.ignore(&self.output.ignore);
-            let json = report_json(&report, sections)?;
-            files::write_whole(path, |out| Ok(writeln!(out, "{json:#}")?))
+            let json = json_text(report_json(&report, sections)?);
+            files::write_whole(path, Kind::Report, |out| Ok(out.write_all(json.as_bytes())?))
         };
         // A full disk must not cost the user the report as well.
         let saved = self.save.as_deref().map(save).transpose();
@@ -117,6 +118,7 @@ pub fn allow_many_sockets() {
 }
 
 pub fn resolve(address: &str) -> Result<SocketAddr> {
+    redaction::with(|redactor| redactor.learn_endpoint(address.trim()));
     let found = address.trim().to_socket_addrs().map(|mut all| all.next());
     let hint = || {
         format!(

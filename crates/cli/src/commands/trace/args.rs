@@ -29,14 +29,14 @@ pub struct Args {
     #[command(flatten)]
     pub window: WindowArgs,
 
-    /// Save the dropped packets as pcapng, each with its reason as a comment
+    /// Save the dropped packets' headers as pcapng, each with its reason as a comment
     #[arg(short, long, value_name = "FILE.pcapng")]
     pub write: Option<PathBuf>,
 
-    /// Save this many bytes of each packet
-    #[arg(long, value_name = "BYTES", default_value_t = 1600, requires = "write")]
+    /// Save this many bytes of each packet, with the data that it carries
+    #[arg(long, value_name = "BYTES", requires = "write")]
     #[arg(value_parser = value_parser!(u32).range(64..=9216))]
-    snaplen: u32,
+    pub snaplen: Option<u32>,
 
     /// Show this many drops of each kind a second, and ten times as many in a burst; totals
     /// count all
@@ -138,7 +138,7 @@ impl Args {
     }
 
     pub fn snap_length(&self) -> u32 {
-        if self.write.is_some() { self.snaplen } else { HEADER_BYTES }
+        self.snaplen.unwrap_or(HEADER_BYTES)
     }
 
     pub fn stream_options(&self) -> StreamOptions {

@@ -17,12 +17,13 @@ use dropsleuth_linux::stream::Stream;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
 pub use self::args::Args;
+use self::pcapng::DropFile;
 use self::section::TraceSection;
 use self::sink::Sink;
+use crate::interrupt;
 use crate::output::{Status, warn};
 use crate::render::terminal::DIM;
 use crate::window::Window;
-use crate::{files, interrupt};
 
 /// The watch beside the stream wants its turn this often.
 const LONGEST_WAIT: Duration = Duration::from_millis(20);
@@ -35,7 +36,11 @@ pub fn run(args: Args) -> Result<Status> {
             path.as_os_str() != "-",
             "--write needs a file or a named pipe, not standard output"
         );
-        files::check_writable(path)?;
+        ensure!(
+            !args.output.redact,
+            "--redact cannot be used with --write: packets hold addresses"
+        );
+        DropFile::check(path)?;
     }
     interrupt::catch();
     let mut unchecked = Vec::new();
@@ -68,7 +73,9 @@ pub fn run(args: Args) -> Result<Status> {
     // All three stop before any of them takes time to wind up, so that they count the same drops.
     stream.iter_mut().for_each(Stream::stop);
     branch.iter_mut().for_each(BranchCounter::stop);
-    let mut report = dropsleuth_core::diagnose(&watch.finish());
+    let recording = watch.finish();
+    args.output.learn_names(std::slice::from_ref(&recording));
+    let mut report = dropsleuth_core::diagnose(&recording);
     let branches = branch.map(|branch| branch.finish(&mut unchecked));
     let (mut streamed, mut failure) = (None, None);
     if let Some((stream, mut sink)) = stream.zip(sink) {
@@ -83,6 +90,9 @@ pub fn run(args: Args) -> Result<Status> {
     }
 
     let was_streamed = streamed.is_some();
+    if !was_streamed && branches.is_none() {
+        report.checked_nothing("no drop could be traced");
+    }
     let section = TraceSection { streamed, branches };
     report.notes.extend(section.drops_past_the_probes());
     let status = match args.json_lines {

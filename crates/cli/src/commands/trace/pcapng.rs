@@ -4,17 +4,17 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use dropsleuth_linux::stream::Dropped;
+use dropsleuth_packets::decode::Decoder;
 use dropsleuth_packets::file::{LinkType, Writer};
 
 use super::lines;
-use crate::files::cannot_write;
+use crate::files::{self, Kind, cannot_write};
 
 /// Grows by whole packets, so that it can be read while it is written, and after `kill -9`.
 pub struct DropFile {
@@ -43,19 +43,28 @@ impl Write for Pending {
     }
 }
 
+/// Where the file grows, if an earlier capture is at `path`.
+fn partial(path: &Path) -> Option<PathBuf> {
+    let is_taken = fs::symlink_metadata(path).is_ok_and(|old| old.is_file() && old.len() > 0);
+    let mut partial = path.to_owned();
+    partial.as_mut_os_string().push(".partial");
+    is_taken.then_some(partial)
+}
+
 impl DropFile {
+    pub fn check(path: &Path) -> Result<()> {
+        files::check(Some(path), Kind::Capture)?;
+        files::check(partial(path).as_deref(), Kind::Capture)
+    }
+
     pub fn create(path: &Path, snap_length: u32) -> Result<Self> {
-        let is_taken = fs::symlink_metadata(path).is_ok_and(|old| old.is_file() && old.len() > 0);
-        let earlier = is_taken.then(|| path.to_owned());
-        let mut path = path.to_owned();
-        if is_taken {
-            path.as_mut_os_string().push(".partial");
-        }
-        // Packets hold other people's data.
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
+        let (path, earlier) = match partial(path) {
+            Some(partial) => (partial, Some(path.to_owned())),
+            None => (path.to_owned(), None),
+        };
         let pending = Pending::default();
         let mut created = Self {
-            file: file.with_context(|| cannot_write(&path))?,
+            file: files::create(&path, Kind::Capture)?,
             path,
             packets: 0,
             earlier,
@@ -67,15 +76,23 @@ impl DropFile {
         };
         // Some readers refuse a file without an interface, which one without drops would be.
         created.interface(String::new())?;
-        created.save([])?;
+        created.save([], None)?;
         Ok(created)
     }
 
-    pub fn save<'a>(&mut self, drops: impl IntoIterator<Item = &'a Dropped>) -> Result<()> {
+    /// With a decoder to find their end, only headers are kept.
+    pub fn save<'a>(
+        &mut self,
+        drops: impl IntoIterator<Item = &'a Dropped>,
+        headers: Option<&Decoder>,
+    ) -> Result<()> {
         let mut added = 0;
         for drop in drops.into_iter().filter(|drop| !drop.frame.bytes.is_empty()) {
             let interface = self.interface(lines::location(&drop.location))?;
             let bytes = &drop.frame.bytes[..drop.frame.bytes.len().min(self.snap_length as usize)];
+            let end =
+                headers.map(|it| it.headers_len(LinkType::ETHERNET, bytes, drop.frame.length));
+            let bytes = &bytes[..end.unwrap_or(bytes.len())];
             let comment = lines::comment(drop);
             self.writer.packet(
                 interface,
@@ -101,7 +118,7 @@ impl DropFile {
     pub fn end(&mut self, left_out: u64) -> Result<()> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         self.writer.stopped(0, now.as_nanos() as i64, left_out)?;
-        self.save([])?;
+        self.save([], None)?;
         if let Some(earlier) = self.earlier.take() {
             fs::rename(&self.path, &earlier).with_context(|| cannot_write(&earlier))?;
             self.path = earlier;

@@ -33,6 +33,7 @@ pub struct Sink {
     decoder: Decoder,
     /// With its snap length. It is made late, so that a trace that cannot start spares an old one.
     wanted_file: Option<(PathBuf, u32)>,
+    headers_only: bool,
     file: Option<DropFile>,
     /// As text, which takes a tenth of the memory.
     kept: Vec<String>,
@@ -55,6 +56,7 @@ impl Sink {
             follows_paths: args.path,
             decoder: Decoder { vxlan_ports: tunnels.vxlan, geneve_ports: tunnels.geneve },
             wanted_file: args.write.clone().map(|path| (path, args.snap_length())),
+            headers_only: args.snaplen.is_none(),
             file: None,
             kept: Vec::new(),
             not_kept: 0,
@@ -83,9 +85,9 @@ impl Sink {
                 Event::Drop(drop) => Some(drop),
                 _ => None,
             });
-            self.failure = file.save(drops).err();
+            self.failure = file.save(drops, self.headers_only.then_some(&self.decoder)).err();
         }
-        let as_json = |event| to_json(event, &self.decoder).to_string();
+        let as_json = |event| to_json(event, &self.decoder);
         match self.form {
             Form::Text => {
                 let mut out = Terminal::new();
@@ -99,11 +101,16 @@ impl Sink {
                 self.print(out.finish().trim_start_matches('\n'));
             }
             Form::JsonLines => {
-                self.print(&events.iter().map(|event| as_json(event) + "\n").collect::<String>());
+                self.print(
+                    &events
+                        .iter()
+                        .map(|event| output::json_line(as_json(event)))
+                        .collect::<String>(),
+                );
             }
             Form::Report => {
                 let room = EVENTS_IN_REPORT - self.kept.len();
-                self.kept.extend(events.iter().take(room).map(as_json));
+                self.kept.extend(events.iter().take(room).map(|event| as_json(event).to_string()));
                 self.not_kept += events.len().saturating_sub(room) as u64;
             }
             Form::Quiet => {}
@@ -173,6 +180,6 @@ pub fn closing_line(mut report: Report, args: &OutputArgs, trace: &TraceSection)
     report.ignore(&args.ignore);
     let mut line = typed("report", json!(report));
     trace.json().into_iter().for_each(|(key, value)| line[key] = value);
-    output::print(&format!("{line}\n"))?;
-    Ok(if report.has_loss() { Status::LossFound } else { Status::Done })
+    output::print(&output::json_line(line))?;
+    Ok(Status::of(&report))
 }

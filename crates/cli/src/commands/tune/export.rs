@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use dropsleuth_core::plan::{Export, export};
 use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::PlanArgs;
 use crate::changing::CommonArgs;
-use crate::files;
+use crate::files::{self, Kind};
 use crate::output::{Section, Status};
 use crate::render::terminal::{BOLD, DIM, PLAIN, Terminal};
 
@@ -28,12 +28,11 @@ pub struct Args {
 pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     let export = export(&args.plan.load()?);
     if let Some(out) = &args.out {
-        std::fs::create_dir_all(out).with_context(|| format!("cannot make {}", out.display()))?;
-        for file in &export.files {
-            files::write_whole(
-                &out.join(&file.name),
-                |to| Ok(to.write_all(file.text.as_bytes())?),
-            )?;
+        files::make_folder(out)?;
+        let paths: Vec<_> = export.files.iter().map(|file| out.join(&file.name)).collect();
+        paths.iter().try_for_each(|path| files::check(Some(path), Kind::Snippet))?;
+        for (file, path) in export.files.iter().zip(&paths) {
+            files::write_whole(path, Kind::Snippet, |to| Ok(to.write_all(file.text.as_bytes())?))?;
         }
     }
     common.emit("Making the plan last", &Shown { export, out: args.out.unwrap_or_default() })

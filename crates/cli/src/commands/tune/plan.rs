@@ -14,7 +14,7 @@ use dropsleuth_linux::watch::Watch;
 use super::show::Steps;
 use crate::changing::CommonArgs;
 use crate::commands::diagnose::ScopeArgs;
-use crate::files;
+use crate::files::{self, Kind};
 use crate::output::Status;
 use crate::window::{Window, WindowArgs};
 
@@ -51,12 +51,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
-    args.out.as_deref().map(files::check_writable).transpose()?;
+    files::check(args.out.as_deref(), Kind::Plan)?;
     let recording = match &args.from {
         Some(path) => {
-            let is_same = args.out.as_ref().and_then(|out| out.canonicalize().ok());
-            let is_same = is_same.is_some_and(|out| path.canonicalize().is_ok_and(|p| p == out));
-            ensure!(!is_same, "--out would overwrite the recording");
             let read = || anyhow::Ok(format::read(File::open(path)?)?);
             read().with_context(|| format!("cannot read {}", path.display()))?
         }
@@ -64,7 +61,7 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     };
     let plan = plan::plan(&recording, &args.ignore, args.spread);
     if let Some(path) = &args.out {
-        files::write_whole(path, |out| Ok(out.write_all(plan.to_text().as_bytes())?))?;
+        files::write_whole(path, Kind::Plan, |out| Ok(out.write_all(plan.to_text().as_bytes())?))?;
     }
     let steps = count(plan.steps.len() as u64, "step");
     let closing = match args.out.map(|path| shell_word(&path.to_string_lossy())) {
