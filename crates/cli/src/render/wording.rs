@@ -7,6 +7,7 @@ use dropsleuth_core::text::{count, number, share};
 pub fn amount(finding: &Finding) -> Option<String> {
     let packets = finding.packets?;
     Some(match finding.out_of.filter(|&whole| whole >= packets && whole > 0) {
+        _ if finding.at_least => format!("at least {}", count(packets, "packet")),
         Some(whole) => format!("{} ({})", count(packets, "packet"), share(packets, whole)),
         None => count(packets, "packet"),
     })

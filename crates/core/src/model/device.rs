@@ -40,6 +40,8 @@ pub struct Device {
     pub bridge_port_state: Option<String>,
     /// The UDP port of a VXLAN or Geneve device.
     pub tunnel_port: Option<u16>,
+    /// How many multicast and broadcast frames may wait for the macvlans of one lower device.
+    pub broadcast_queue: Option<u32>,
     /// The id of the attached XDP program.
     pub xdp_program: Option<u32>,
     /// The process that holds a tun, tap or macvtap open.
@@ -68,7 +70,7 @@ impl Device {
         }
         learn_fields!(self, newer: ifindex, kind, driver, mac, mtu, up, carrier, txqueuelen, rx_queues, tx_queues);
         learn_fields!(self, newer: master, link, bond_backup, bridge_port_state, tunnel_port, xdp_program);
-        learn_fields!(self, newer: holder, open_queues, rings, channels);
+        learn_fields!(self, newer: holder, open_queues, broadcast_queue, rings, channels);
         self.offloads.extend(newer.offloads.iter().map(|(name, on)| (name.clone(), *on)));
     }
 }
@@ -116,6 +118,7 @@ pub struct Qdisc {
     /// `packets`, `drops`, `overlimits`, `requeues`, and the kind's own, such as `flows_plimit`.
     pub stats: Counters,
     pub backlog_packets: Option<u64>,
-    /// `limit` (packets), `limit_bytes`, `flow_limit`, `rate` (bytes a second), `loss_ppm`.
+    /// `limit` (packets), `limit_bytes`, `flow_limit`, `memory_limit` and `memory_peak` (bytes),
+    /// `rate` (bytes a second), `loss_ppm`.
     pub options: BTreeMap<Name, u64>,
 }

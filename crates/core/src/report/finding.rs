@@ -53,6 +53,9 @@ pub struct Finding {
     pub confidence: Confidence,
     /// Wire packets. A lost packet is counted in exactly one finding.
     pub packets: Option<u64>,
+    /// `packets` may be too low: it comes from counters that take a merged buffer for one packet.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub at_least: bool,
     /// All packets that came to this place, the lost ones included.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub out_of: Option<u64>,
@@ -143,6 +146,7 @@ impl Finding {
             severity: Severity::Loss,
             confidence,
             packets,
+            at_least: false,
             out_of: None,
             place,
             path: Vec::new(),

@@ -5,11 +5,62 @@ use crate::model::{LogLine, Process};
 use crate::plan::{Fix, Knob, Sysctl};
 use crate::view::Change;
 
-/// The remedy of raising a host-wide sysctl.
-pub fn raise(finding: &mut Finding, setting: &str, now: Option<u64>, to: u64, cost: &str) {
-    let from = now.map(|now| format!(" from {}", number(now))).unwrap_or_default();
-    let text = format!("Raise {setting}{from} to {}. {cost}", number(to));
-    set_on_host(finding, text, &[(setting, Value::Number(to))]);
+/// The most that a sysctl of the kernel's type `int` takes.
+pub const LARGEST_SETTING: u64 = i32::MAX as u64;
+
+/// The remedy of raising a host-wide sysctl to what `larger` makes of its present value, with the
+/// cost of that.
+pub fn raise(
+    view: &View,
+    spot: Spot,
+    finding: &mut Finding,
+    setting: &str,
+    larger: impl FnOnce(u64) -> (u64, String),
+) {
+    let Some(now) = view.sysctl_number(spot, setting) else {
+        finding.remedy(format!("Raise {setting}, which is host-wide."), None);
+        return ask_for_settings(view, view.nowhere(), finding, setting);
+    };
+    let (to, cost) = larger(now);
+    let to = to.min(LARGEST_SETTING);
+    if to > now {
+        let text = format!("Raise {setting} from {} to {}. {cost}", number(now), number(to));
+        set_on_host(finding, text, &[(setting, Value::Number(to))]);
+    }
+}
+
+/// Stands in for a command: a value chosen without the present one may change nothing, or lower it.
+pub fn ask_for_settings(view: &View, spot: Spot, finding: &mut Finding, names: &str) {
+    finding.next_step(
+        "Add the present setting to the input, to get the value to set.",
+        view.command(spot, format!("sysctl {names}")),
+    );
+}
+
+/// The three numbers of a sysctl such as `tcp_mem`.
+pub fn triple(view: &View, spot: Spot, setting: &str) -> Option<[u64; 3]> {
+    let numbers = view.sysctl(spot, setting)?.split(' ').map(|word| word.parse().ok());
+    numbers.collect::<Option<Vec<u64>>>()?.try_into().ok()
+}
+
+/// The remedy of raising `tcp_mem` or `udp_mem`: to double, and clear of the `level` in use.
+pub fn raise_memory(view: &View, finding: &mut Finding, setting: &str, level: &str) {
+    let text = format!(
+        "If the sockets need that memory and the host has the RAM, raise {setting} (in pages, and host-wide)."
+    );
+    let Some(now) = triple(view, view.nowhere(), setting) else {
+        finding.remedy(text, None);
+        return ask_for_settings(view, view.nowhere(), finding, setting);
+    };
+    let used = view.peak_level(level).unwrap_or(0);
+    let factor = used.div_ceil(now[1].max(1)).max(1).saturating_mul(2);
+    let larger = now.map(|pages| pages.saturating_mul(factor));
+    set_on_host(finding, text, &[(setting, Value::Triple(larger))]);
+}
+
+/// A command for the spot's device, which `write` gets quoted; none if the input names no device.
+pub fn for_device(view: &View, spot: Spot, write: impl FnOnce(&str) -> String) -> Option<String> {
+    view.device_name(spot).map(|name| view.command(spot, write(&shell_word(name))))
 }
 
 /// The remedy of setting host-wide sysctls, both as a command and for `tune`.
@@ -41,7 +92,7 @@ pub fn set_on_device(
     (knob, new): (DeviceKnob, Value),
 ) {
     let why = text.into();
-    finding.remedy(&why, view.command(spot, knob.command(&view.device_word(spot), &new)));
+    finding.remedy(&why, for_device(view, spot, |device| knob.command(device, &new)));
     let knob = view.device_name(spot).map(|name| Knob::Device(name.to_owned(), knob));
     finding.fixes.extend(knob.map(|knob| Fix { spot: Some(spot), knob, new, why }));
 }
@@ -65,6 +116,9 @@ fn sysctl_fixes(
     }
     command
 }
+
+/// Makes a plan, shows it, and asks before it changes anything.
+pub const TUNE: &str = "dropsleuth tune plan --out plan.json && dropsleuth tune apply plan.json";
 
 pub fn owned_by(finding: &mut Finding, owner: Option<&Process>) {
     finding.place.pid = owner.map(|owner| owner.pid);

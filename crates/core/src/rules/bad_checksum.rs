@@ -64,8 +64,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 view.on_device(loss.spot)
             );
             finding.remedy(
-                "If they share a sender, turn its checksum offload off; if they share a path, suspect a NAT or tunnel on it.",
-                "ethtool -K SENDER_DEVICE tx off".to_owned(),
+                "If they share a sender, turn checksum offload off there (`tx off` in ethtool -K); if they share a path, suspect a NAT or tunnel on it.",
+                None,
             );
         }
     }

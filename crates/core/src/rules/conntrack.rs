@@ -42,17 +42,31 @@ pub fn shorten_time_wait(
     closed_matter: Option<bool>,
     finding: &mut Finding,
 ) {
-    let now = hold_s(view, spot);
-    let advice = match closed_matter {
-        Some(true) => "Keep closed TCP connections",
-        None => "If closed TCP connections hold the entries, keep them",
-        Some(false) => return,
-    };
-    if now > SHORT_TIME_WAIT_S {
-        finding.remedy(
-            format!("{advice} for {SHORT_TIME_WAIT_S} s instead of {now}."),
+    let now = view.sysctl_number(spot, TIME_WAIT);
+    if closed_matter == Some(false) || now.is_some_and(|now| now <= SHORT_TIME_WAIT_S) {
+        return;
+    }
+    match (closed_matter, now) {
+        (Some(_), Some(now)) => finding.remedy(
+            format!("Keep closed TCP connections for {SHORT_TIME_WAIT_S} s instead of {now}."),
             view.command(spot, format!("sysctl -w {TIME_WAIT}={SHORT_TIME_WAIT_S}")),
-        );
+        ),
+        (Some(_), None) => {
+            finding
+                .remedy(format!("Keep closed TCP connections for less time: {TIME_WAIT}."), None);
+            ask_for_settings(view, spot, finding, TIME_WAIT);
+        }
+        (None, _) => finding.next_step(
+            format!("See what holds the entries. If closed TCP connections do, lower {TIME_WAIT}."),
+            match view
+                .namespace(spot)
+                .seen
+                .and_then(|seen| seen.name.as_ref().or(seen.path.as_ref()))
+            {
+                Some(netns) => format!("dropsleuth conntrack show --netns {}", shell_word(netns)),
+                None => "dropsleuth conntrack show".to_owned(),
+            },
+        ),
     }
 }
 

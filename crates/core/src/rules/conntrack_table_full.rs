@@ -129,14 +129,14 @@ fn describe_contents(census: &Census, limit: Option<u64>, finding: &mut Finding)
 }
 
 fn advise(view: &View, spot: Spot, logged: &[&LogLine], finding: &mut Finding) {
-    let now = view.sysctl_number(spot, LIMIT);
-    let larger = now.map_or(1 << 20, |now| now.saturating_mul(2).max(1 << 18));
-    let cost = format!(
-        "It is host-wide; a full table then takes about {} MiB.",
-        larger.saturating_mul(ENTRY_BYTES) >> 20
-    );
     cite_log(finding, logged);
-    raise(finding, LIMIT, now, larger, &cost);
+    raise(view, spot, finding, LIMIT, |now| {
+        // A limit that was lowered leaves the entries above it in place.
+        let held = view.namespace(spot).peak_conntrack_entries.unwrap_or(0);
+        let larger = now.max(held).saturating_mul(2).max(1 << 18);
+        let mebibytes = larger.saturating_mul(ENTRY_BYTES) >> 20;
+        (larger, format!("It is host-wide; a full table then takes about {mebibytes} MiB."))
+    });
     let census = view.namespace(spot).census;
     let closed_matter = census.map(|census| census.closed > census.counted / 10);
     conntrack::shorten_time_wait(view, spot, closed_matter, finding);

@@ -142,7 +142,7 @@ impl Guest<'_> {
         }
         finding.remedy(
             "Spread the work over the CPUs, with interrupt affinity, RPS and RFS.",
-            "dropsleuth tune plan --out plan.json".to_owned(),
+            TUNE.to_owned(),
         );
         true
     }

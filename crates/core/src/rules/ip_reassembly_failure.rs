@@ -50,31 +50,63 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let timeouts = ["IpReasmTimeout", "Ip6ReasmTimeout"]
             .into_iter()
             .find_map(|name| Some(protocols.moved(name)?.evidence(name)));
-        let timed_out = timeouts.is_some()
-            || loss.has_site(|site| site.reason.as_deref() == Some("FRAG_REASM_TIMEOUT"));
+        let sum = |names: [&str; 2]| {
+            protocols.or_zero(names[0]).saturating_add(protocols.or_zero(names[1]))
+        };
+        let has_reason = |reason| loss.has_site(|site| site.reason.as_deref() == Some(reason));
+        let timed_out = timeouts.is_some() || has_reason("FRAG_REASM_TIMEOUT");
+        let failed = sum(["IpReasmFails", "Ip6ReasmFails"]);
+        let refused = failed.saturating_sub(sum(["IpReasmTimeout", "Ip6ReasmTimeout"]));
         let finding = ledger.book(RULE.cause, &loss);
-        finding.evidence.extend(timeouts);
+        finding.evidence.extend(timeouts.clone());
         finding.path = view.lost_after(loss.spot, "reassembly");
         let fragments = count(loss.packets, "fragment");
-        if timed_out {
+        if has_reason("FRAG_TOO_FAR") && !timed_out && refused == 0 {
+            finding.summary = format!(
+                "{fragments} were given up because too many others from their sender came in between."
+            );
+            finding.remedy(
+                "Raise net.ipv4.ipfrag_max_dist, or send packets that fit the path's MTU.",
+                None,
+            );
+            finding.next_step(
+                "Read that limit.",
+                view.command(spot, "sysctl net.ipv4.ipfrag_max_dist"),
+            );
+        } else if timed_out && (timeouts.is_none() || refused <= failed / 2) {
             finding.summary = format!("{fragments} waited in vain for the rest of their packets.");
             finding.remedy("Look for loss or a filter on the way here, or send packets that fit the path's MTU.", None);
+        } else if protocols.or_zero("IpExtReasmOverlaps") > refused / 2 {
+            finding.summary =
+                format!("{fragments} could not be reassembled because they overlapped.");
+            finding.remedy("Mend the sender, or what cuts its packets up on the way.", None);
         } else {
-            let is_ipv6 = protocols.moved("IpReasmFails").is_none()
-                && protocols.moved("Ip6ReasmFails").is_some();
-            let setting = if is_ipv6 {
-                "net.ipv6.ip6frag_high_thresh"
-            } else {
-                "net.ipv4.ipfrag_high_thresh"
-            };
-            let larger = view
-                .sysctl_number(spot, setting)
-                .map_or(16 << 20, |now| now.saturating_mul(4).max(4 << 20));
             finding.summary = format!(
                 "{fragments} could not be reassembled: waiting fragments used up their memory, or were invalid."
             );
-            let text = "Allow more memory for waiting fragments.";
-            set_in_namespace(view, spot, finding, text, (setting, Value::Number(larger)));
+            allow_more_memory(view, &loss, finding);
+        }
+    }
+}
+
+fn allow_more_memory(view: &View, loss: &Loss, finding: &mut Finding) {
+    let counted = |name| view.namespace(loss.spot).protocols.or_zero(name);
+    let setting = if loss.has_site(|site| site.function.starts_with("nf_ct_frag6")) {
+        "net.netfilter.nf_conntrack_frag6_high_thresh"
+    } else if counted("Ip6ReasmFails") > counted("IpReasmFails") {
+        "net.ipv6.ip6frag_high_thresh"
+    } else {
+        "net.ipv4.ipfrag_high_thresh"
+    };
+    let text = format!("Allow more memory for waiting fragments: {setting}.");
+    match view.sysctl_number(loss.spot, setting) {
+        Some(now) => {
+            let larger = Value::Number(now.saturating_mul(4).max(4 << 20));
+            set_in_namespace(view, loss.spot, finding, text, (setting, larger));
+        }
+        None => {
+            finding.remedy(text, None);
+            ask_for_settings(view, loss.spot, finding, setting);
         }
     }
 }

@@ -24,9 +24,11 @@ Send-Q. The kernel frees these SYNs as if they were consumed, so drop tracers mi
 Make the server accept faster. A longer queue rides out bursts.";
 
 const SETTING: &str = "net.core.somaxconn";
+const COOKIES: &str = "net.ipv4.tcp_syncookies";
+const HALF_OPEN_DROPS: &str = "TcpExtTCPReqQFullDrop";
 const SIGNATURE: Signature = Signature {
     sites: &[Site::reason("TCP_LISTEN_OVERFLOW")],
-    counters: &[Protocol("TcpExtListenOverflows"), Protocol("TcpExtTCPReqQFullDrop")],
+    counters: &[Protocol("TcpExtListenOverflows"), Protocol(HALF_OPEN_DROPS)],
     ..Signature::NONE
 };
 
@@ -87,28 +89,57 @@ fn warn_of_full_queues<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Sp
 
 fn advise(view: &View, share: &Share, finding: &mut Finding) {
     let spot = share.loss.spot;
+    // The kernel counts these only while SYN cookies are off.
+    if share.loss.counters.iter().any(|(name, _)| name == HALF_OPEN_DROPS)
+        && view.sysctl_number(spot, COOKIES).is_none_or(|now| now == 0)
+    {
+        finding.remedy(
+            "Turn SYN cookies on, so that unfinished handshakes need no room in the queue.",
+            view.command(spot, format!("sysctl -w {COOKIES}=1")),
+        );
+    }
     if !resume_if_stopped(finding, share.owner()) {
         finding.remedy(
             "Make the server accept faster: more workers, or less work between calls of accept.",
             None,
         );
     }
-    let longer = share.limit().unwrap_or(0).saturating_mul(4).max(4096);
-    match (share.limit(), view.sysctl_number(spot, SETTING)) {
-        (Some(backlog), Some(cap)) if backlog < cap => finding.remedy(
-            format!("Against bursts, raise the program's listen backlog from {backlog}; {SETTING} allows {cap}."),
+    lengthen(view, share, finding);
+}
+
+/// The queue is the smaller of the program's backlog and the setting, and only that one helps.
+fn lengthen(view: &View, share: &Share, finding: &mut Finding) {
+    let spot = share.loss.spot;
+    let cap = view.sysctl_number(spot, SETTING);
+    // A full queue holds one more than its length.
+    let filled_to_cap = cap.filter(|cap| share.queued() == cap.checked_add(1));
+    match (share.limit().or(filled_to_cap), cap) {
+        (Some(length), Some(cap)) if length < cap => finding.remedy(
+            format!("Against bursts, raise the program's listen backlog from {length}; {SETTING} allows {cap}."),
             None,
         ),
-        (_, cap) => set_in_namespace(
-            view,
-            spot,
-            finding,
-            format!(
-                "Against bursts, raise {SETTING}{} and the program's listen backlog, then restart the program.",
-                cap.map(|cap| format!(" (now {cap})")).unwrap_or_default(),
-            ),
-            (SETTING, Value::Number(longer.max(cap.unwrap_or(0).saturating_mul(2)))),
-        ),
+        (Some(length), Some(cap)) if cap < LARGEST_SETTING => {
+            let longer = length.saturating_mul(4).clamp(4096, LARGEST_SETTING);
+            let text = format!(
+                "Against bursts, raise {SETTING} from {cap}, and restart the program with a listen backlog above {length}."
+            );
+            set_in_namespace(view, spot, finding, text, (SETTING, Value::Number(longer)));
+        }
+        (length, _) => {
+            finding.remedy(
+                format!("Against bursts, raise the smaller of the program's listen backlog and {SETTING}, then restart the program."),
+                None,
+            );
+            if length.is_none() {
+                finding.next_step(
+                    format!("Read the queue's length (Send-Q). If it is below {SETTING}, the program's backlog is the limit."),
+                    view.command(spot, "ss -lnt"),
+                );
+            }
+            if cap.is_none() {
+                ask_for_settings(view, spot, finding, SETTING);
+            }
+        }
     }
 }
 

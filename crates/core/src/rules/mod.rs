@@ -5,10 +5,17 @@ mod conntrack;
 mod firewall_blame;
 mod guest;
 mod known_bugs;
+mod macvlan_backlog;
 mod measured;
+mod merged;
 mod needs;
 mod nic;
 mod nic_length_errors;
+mod old_timestamps;
+mod ovs_mtu;
+mod qdisc_limits;
+#[cfg(test)]
+mod remedy_tests;
 #[cfg(test)]
 pub(crate) mod scene;
 mod sockets;
@@ -138,6 +145,7 @@ pub fn diagnose(recording: &Recording) -> Report {
         (rule.check)(&view, &mut ledger);
     }
     let mut report = ledger.close();
+    merged::qualify(&view, &mut report.findings);
     guest::explain(&view, &mut report.findings);
     known_bugs::annotate(&view, &mut report.findings);
     report.unchecked = needs::unchecked(&view, RULES);

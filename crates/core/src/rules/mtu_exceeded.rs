@@ -44,6 +44,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         at_veth(view, ledger, spot);
     }
     nic_length_errors::check(view, ledger);
+    super::ovs_mtu::check(view, ledger);
     for loss in ledger.claim_everywhere(&BRIDGE) {
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_leaving(loss.spot, None);

@@ -50,9 +50,10 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         if let Some((census, pool)) = census.zip(crowded) {
             finding.cite(pool.describe(), &census.origin);
         }
-        finding.remedy(
-            "Give the NAT rule more source addresses or a wider port range.",
-            view.command(spot, "nft list ruleset | grep -E 'snat|masquerade'"),
+        finding.remedy("Give the NAT rule more source addresses or a wider port range.", None);
+        finding.next_step(
+            "Find that rule.",
+            view.command(spot, "nft list ruleset | grep -iE 'snat|masquerade'"),
         );
         let closed_matter = crowded.map(|pool| pool.closed > pool.ports / 10);
         conntrack::shorten_time_wait(view, spot, closed_matter, finding);

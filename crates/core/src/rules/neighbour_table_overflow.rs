@@ -1,6 +1,7 @@
 //! No room for another ARP or NDP entry.
 
 use super::prelude::*;
+use crate::model::ETHERTYPE_IPV6;
 
 pub const RULE: Rule = Rule {
     cause: Cause::NeighbourTableOverflow,
@@ -47,26 +48,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         || logged.iter().any(|line| line.text.contains("ndisc")),
         |(table, _)| table.name == "ndisc_cache",
     );
-    let setting = |number: u8| {
-        format!("net.{}.neigh.default.gc_thresh{number}", if is_ipv6 { "ipv6" } else { "ipv4" })
-    };
-    let limit = view.sysctl_number(view.nowhere(), &setting(3));
-    let describe = |finding: &mut Finding, packets: &str| {
-        let larger = limit.unwrap_or(1024).saturating_mul(8).max(8192);
+    let describe = |finding: &mut Finding, is_ipv6: bool, packets: &str| {
+        let limit = enlarge(view, is_ipv6, finding);
         let size = limit.map(|limit| format!(" at {} entries", number(limit))).unwrap_or_default();
         finding.summary = format!(
             "{packets} could not be sent because the host's neighbour table is full{size}."
         );
         cite_log(finding, &logged);
-        set_on_host(
-            finding,
-            "Enlarge the table. It is shared by all namespaces; an entry takes about half a kilobyte.",
-            &[
-                (&setting(1), Value::Number(larger / 4)),
-                (&setting(2), Value::Number(larger / 2)),
-                (&setting(3), Value::Number(larger)),
-            ],
-        );
     };
     for mut loss in losses {
         loss.counters.extend(
@@ -74,7 +62,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         );
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_leaving(loss.spot, Some("neighbour table"));
-        describe(finding, &count(loss.packets, "packet"));
+        let traced_family = loss.traced.first().map(|drops| drops.site.ethertype == ETHERTYPE_IPV6);
+        describe(finding, traced_family.unwrap_or(is_ipv6), &count(loss.packets, "packet"));
     }
     if !ledger.has(RULE.cause) && (full.is_some() || !logged.is_empty()) {
         // The table is shared, so it threatens the watched namespaces even if others filled it.
@@ -84,8 +73,31 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         finding.evidence.extend(full.map(|(table, change)| {
             change.evidence(&format!("{} table_fulls (host-wide)", table.name))
         }));
-        describe(finding, if elsewhere { "Packets to new next hops" } else { "Packets" });
+        describe(finding, is_ipv6, if elsewhere { "Packets to new next hops" } else { "Packets" });
     }
+}
+
+/// Adds the remedy, and gives the present limit.
+fn enlarge(view: &View, is_ipv6: bool, finding: &mut Finding) -> Option<u64> {
+    const TEXT: &str = "Enlarge the table (gc_thresh1 to gc_thresh3). It is shared by all \
+        namespaces; an entry takes about half a kilobyte.";
+    let family = if is_ipv6 { "ipv6" } else { "ipv4" };
+    let names = [1, 2, 3].map(|number| format!("net.{family}.neigh.default.gc_thresh{number}"));
+    let now = |name: &str| view.sysctl_number(view.nowhere(), name);
+    let Some(limit) = now(&names[2]) else {
+        finding.remedy(TEXT, None);
+        ask_for_settings(view, view.nowhere(), finding, &names.join(" "));
+        return None;
+    };
+    let larger = limit.saturating_mul(8).clamp(8192, LARGEST_SETTING);
+    let raised: Vec<_> = (names.iter().zip([larger / 4, larger / 2, larger]))
+        .filter(|(name, new)| now(name).is_none_or(|now| now < *new))
+        .map(|(name, new)| (name.as_str(), Value::Number(new)))
+        .collect();
+    if larger > limit {
+        set_on_host(finding, TEXT, &raised);
+    }
+    Some(limit)
 }
 
 /// The watched namespaces' unexplained refusals to send, if they add up to the table's own count.

@@ -1,6 +1,7 @@
 //! The next hop did not answer ARP or NDP.
 
 use super::prelude::*;
+use crate::model::ETHERTYPE_IPV6;
 use std::collections::BTreeSet;
 
 pub const RULE: Rule = Rule {
@@ -45,6 +46,9 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for loss in ledger.claim_everywhere(&SIGNATURE) {
         let finding = ledger.book(RULE.cause, &loss);
         describe(view, loss.spot, &count(loss.packets, "packet"), finding);
+        if is_only_late(view, &loss) {
+            advise_longer_queue(view, &loss, finding);
+        }
     }
     if view.is_traced() {
         return;
@@ -107,8 +111,41 @@ fn describe(view: &View, spot: Spot, packets: &str, finding: &mut Finding) {
         if silent.is_empty() { "the next hop".to_owned() } else { list(&silent, 3) },
     );
     finding.remedy(
-        "Check that the next hop is up, has that address, and is in the same VLAN.",
+        "Bring the next hop up, with that address and in the same VLAN, or mend the route.",
+        None,
+    );
+    finding.next_step(
+        "See which next hops do not answer.",
         view.command(spot, "ip neigh show nud failed nud incomplete"),
+    );
+}
+
+/// Packets overflowed the queue that waits for the answer, and no next hop was left without one.
+fn is_only_late(view: &View, loss: &Loss) -> bool {
+    const OVERFLOW: &[Site] =
+        &[Site::reason("NEIGH_QUEUEFULL"), Site::function("__neigh_event_send")];
+    view.is_live()
+        && view.namespace(loss.spot).unresolved.is_empty()
+        && !loss.has_site(|site| !Site::any_matches(OVERFLOW, site))
+}
+
+fn advise_longer_queue(view: &View, loss: &Loss, finding: &mut Finding) {
+    let is_ipv6 = loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6);
+    // sysctl spells a dot in a device's name as a slash.
+    let device = view.device_name(loss.spot).map(|name| name.replace('.', "/"));
+    let family = if is_ipv6 { "ipv6" } else { "ipv4" };
+    finding.confidence = Confidence::Likely;
+    finding.summary = format!(
+        "{} overflowed the queue{} that waits for the answer to ARP or neighbour discovery.",
+        count(loss.packets, "packet"),
+        view.on_device(loss.spot),
+    );
+    finding.remedies.clear();
+    finding.remedy("If the next hop does answer, raise the device's unres_qlen_bytes.", None);
+    let setting = device.map(|device| format!("net.{family}.neigh.{device}.unres_qlen_bytes"));
+    finding.next_step(
+        "Read the size of that queue.",
+        setting.map(|name| view.command(loss.spot, format!("sysctl {}", shell_word(&name)))),
     );
 }
 

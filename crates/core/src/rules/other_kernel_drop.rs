@@ -19,10 +19,14 @@ The kernel dropped packets for a reason, or in a function, that dropsleuth has n
 and does not know from healthy traffic. The finding gives the kernel's own words, the place \
 and example flows.
 
+Two such drops are explained in full: multicast that overflows the queue of a device's macvlans \
+(`bcqueuelen`), and TCP data that is refused for an old timestamp (PAWS).
+
 A reason is explained in `include/net/dropreason-core.h` of the kernel's source. Without \
 one, the function's name is the lead.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    super::old_timestamps::check(view, ledger);
     let is_in_scope = |spot: &Spot| !view.recording.scoped || *spot != view.nowhere();
     for spot in view.namespace_spots().filter(is_in_scope) {
         let mut lost = Vec::new();

@@ -57,7 +57,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             view.on_device(loss.spot)
         );
         finding.remedy(
-            "If they are wanted, find their flow, then give it to `ovs-appctl ofproto/trace` to see the rule behind it.",
+            "If they are wanted, change the OpenFlow rule, ACL or meter that drops them.",
+            None,
+        );
+        finding.next_step(
+            "Find their flow, then give it to `ovs-appctl ofproto/trace` to see the rule behind it.",
             view.command(loss.spot, "ovs-dpctl dump-flows --names | grep -E 'actions:(drop|.*meter)'"),
         );
         finding.note("If this is intended, --ignore ovs-flow-drop counts it as harmless.");

@@ -43,11 +43,15 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             finding.evidence.extend(ovs.get(name).map(|change| change.evidence(&label)));
         }
         finding.remedy(
+            "Give the handler threads of ovs-vswitchd more CPU. If the flow cache is at its limit, raise other_config:flow-limit or use rules that match fewer fields.",
+            None,
+        );
+        finding.next_step(
             "See that ovs-vswitchd runs, and that its handler threads get CPU.",
             "top -H -b -n 1 -p \"$(pidof -s ovs-vswitchd)\"".to_owned(),
         );
-        finding.remedy(
-            "If the number of flows is near the limit, raise other_config:flow-limit or use rules that match fewer fields.",
+        finding.next_step(
+            "Compare the number of flows with the limit.",
             "ovs-appctl upcall/show".to_owned(),
         );
     }

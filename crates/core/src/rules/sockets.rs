@@ -152,6 +152,11 @@ impl<'a> Share<'a> {
         traced.or(self.socket.as_ref().and_then(|socket| socket.limit))
     }
 
+    /// The most that was seen waiting.
+    pub fn queued(&self) -> Option<u64> {
+        self.socket.as_ref()?.queued
+    }
+
     fn label(&self) -> Option<String> {
         let port = || {
             self.loss

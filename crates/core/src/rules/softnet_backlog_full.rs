@@ -1,5 +1,6 @@
 //! A CPU's queue of received packets overflowed.
 
+use super::macvlan_backlog;
 use super::prelude::*;
 use crate::view::Change;
 
@@ -58,19 +59,16 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 format!("CPU {}", list(dropping.iter().map(|(cpu, _)| cpu), 6))
             },
         );
-        let now = view.sysctl_number(loss.spot, SETTING);
-        raise(
-            finding,
-            SETTING,
-            now,
-            now.map_or(4000, |now| now.saturating_mul(4).max(4000)),
-            "It is host-wide, and a full backlog adds delay.",
-        );
+        raise(view, loss.spot, finding, SETTING, |now| {
+            let cost = "It is host-wide, and a full backlog adds delay.";
+            (now.saturating_mul(4).max(4000), cost.to_owned())
+        });
         finding.remedy(
             "If the same CPU drops all the time, spread the work with RPS or more NIC queues.",
             None,
         );
     }
+    macvlan_backlog::check(view, ledger);
 }
 
 /// The counter is host-wide; the devices' `rx_dropped` says whose packets they were.

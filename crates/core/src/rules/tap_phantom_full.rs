@@ -137,10 +137,7 @@ fn advise(view: &View, spot: Spot, finding: &mut Finding) {
                 bug.workaround,
                 of_tap.checked_next_multiple_of(*of_nic).unwrap_or(*of_nic),
             ),
-            view.command(
-                counts.nic,
-                format!("ethtool -L {} {channels} {fewer}", view.device_word(counts.nic)),
-            ),
+            for_device(view, counts.nic, |nic| format!("ethtool -L {nic} {channels} {fewer}")),
         );
     } else {
         finding.remedy(

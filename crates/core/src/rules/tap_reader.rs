@@ -6,7 +6,7 @@ use crate::view::{Competitor, ReaderVerdict};
 
 const SCHEDULER: &str = "/proc: scheduler statistics";
 const LONGEST_PAUSE_PACKETS: u64 = 20_000;
-const PLAN: &str = "dropsleuth tune plan --out plan.json";
+const LONGEST_RING: u64 = 1_000_000;
 
 pub struct Reader<'a> {
     view: &'a View<'a>,
@@ -95,9 +95,9 @@ impl<'a> Reader<'a> {
         }
         self.cite_spare_time(finding);
         let (text, command) = match self.vm.map(|vm| (vm.manager.as_deref(), vm.id.as_deref())) {
-            None => ("find out what it waits for", None),
+            None => ("Find out what it waits for.", None),
             Some(managed) => (
-                "see whether the guest is paused, hung, or has its interface down",
+                "See whether the guest is paused, hung, or has its interface down.",
                 match managed {
                     (Some("proxmox"), Some(id)) => {
                         Some(format!("qm status {} --verbose", shell_word(id)))
@@ -109,8 +109,9 @@ impl<'a> Reader<'a> {
                 },
             ),
         };
-        finding.remedy(
-            format!("No tuning helps a reader that never reads: {text}."),
+        finding.remedy("Get it to read again: no tuning helps a reader that never reads.", None);
+        finding.next_step(
+            text,
             command.unwrap_or(format!("ps -L -o tid,stat,wchan:24,comm -p {}", process.pid)),
         );
     }
@@ -135,7 +136,7 @@ impl<'a> Reader<'a> {
         let away = rivals.first().map(|first| format!(", away from {}", self.rival(first)));
         finding.remedy(
             format!("Give {} a CPU of its own{}.", named(thread), away.unwrap_or_default()),
-            PLAN.to_owned(),
+            TUNE.to_owned(),
         );
     }
 
@@ -178,24 +179,42 @@ impl<'a> Reader<'a> {
     fn unknown(&self, finding: &mut Finding) {
         self.cite_spare_time(finding);
         finding.remedy(
-            "Let the reader keep up: see what it waits for, and give it (for a VM, its vhost and \
-             vCPU threads) a CPU of its own, and more queues.",
-            self.process.map(|process| format!("top -H -p {}", process.pid)),
+            "Let the reader keep up: give it (for a VM, its vhost and vCPU threads) a CPU of its \
+             own, and more queues.",
+            None,
         );
-        let ring = self.view.device(self.spot).and_then(|device| device.facts.txqueuelen);
-        let longer = ring.filter(|&ring| ring > 0).map_or(4096, |ring| u64::from(ring) * 4);
+        if let Some(process) = self.process {
+            finding.next_step(
+                "See which of its threads is busy.",
+                format!("top -H -p {}", process.pid),
+            );
+        }
+        let longer = self.ring().unwrap_or(0) * 4;
         self.lengthen(finding, "bursts", longer.max(self.room_for_all(finding).unwrap_or(0)));
+    }
+
+    fn ring(&self) -> Option<u64> {
+        self.view.device(self.spot)?.facts.txqueuelen.map(u64::from)
     }
 
     /// The ring that would have held all that came, if that is few enough to be a pause or a burst.
     fn room_for_all(&self, finding: &Finding) -> Option<u64> {
-        let ring = self.view.device(self.spot)?.facts.txqueuelen?;
-        let came = finding.packets?.saturating_add(ring.into());
+        let came = finding.packets?.saturating_add(self.ring()?);
         (came <= LONGEST_PAUSE_PACKETS).then(|| came + came / 4)
     }
 
     fn lengthen(&self, finding: &mut Finding, against: &str, at_least: u64) {
-        let longer = at_least.clamp(1000, 1 << 20).next_multiple_of(100);
+        let Some(ring) = self.ring() else {
+            finding.remedy(format!("Against {against}, lengthen the ring (txqueuelen)."), None);
+            return finding.next_step(
+                "Add the ring's length (qlen) to the input, to get the value to set.",
+                for_device(self.view, self.spot, |device| format!("ip link show dev {device}")),
+            );
+        };
+        let longer = at_least.max(ring + ring / 4).clamp(1000, LONGEST_RING).next_multiple_of(100);
+        if longer <= ring {
+            return;
+        }
         let text = format!(
             "Against {against}, lengthen the ring to {longer}. It takes effect at once, and adds \
              delay when full."

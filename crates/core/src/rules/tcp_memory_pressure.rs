@@ -24,6 +24,7 @@ out of memory\" in the kernel log; the drops themselves are counted in `TCPRcvQD
 Find the sockets that hold the memory, and raise `tcp_mem` if they are right to.";
 
 const SETTING: &str = "net.ipv4.tcp_mem";
+const LEVEL: &str = "tcp_mem_pages";
 pub(super) const NO_MEMORY: Signature = Signature {
     sites: &[Site::reason("PROTO_MEM").at("tcp*"), Site::reason("TCP_OFO_QUEUE_PRUNE")],
     shared_sites: &[Site::function("tcp_data_queue*"), Site::function("tcp_drop*")],
@@ -60,15 +61,9 @@ fn claim<'a>(view: &View, ledger: &mut Ledger<'a>, spot: Spot) -> Option<Loss<'a
 }
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    let limits: Vec<u64> = view
-        .sysctl(view.nowhere(), SETTING)
-        .unwrap_or_default()
-        .split(' ')
-        .filter_map(|word| word.parse().ok())
-        .collect();
     let usage = view
-        .peak_level("tcp_mem_pages")
-        .zip(limits.get(1).copied())
+        .peak_level(LEVEL)
+        .zip(triple(view, view.nowhere(), SETTING).map(|[_, pressure, _]| pressure))
         .filter(|(used, pressure)| used >= pressure);
     let logged = view.logged("TCP: out of memory");
     let entered = view
@@ -78,7 +73,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     if usage.is_none() && logged.is_empty() && entered.is_none() {
         return;
     }
-    let describe = |finding: &mut Finding| {
+    let describe = |spot: Spot, finding: &mut Finding| {
         finding.evidence.extend(entered.map(|change| change.evidence("TcpExtTCPMemoryPressures")));
         if let Some((used, pressure)) = usage {
             finding.cite(
@@ -87,15 +82,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             );
         }
         cite_log(finding, &logged);
-        finding.remedy(
-            "Find the sockets that hold the memory, and why they are not read.",
-            "ss -tmp".to_owned(),
+        raise_memory(view, finding, SETTING, LEVEL);
+        finding.next_step(
+            "Find the sockets that hold the memory, and why they are not read. Each namespace lists only its own.",
+            view.command(spot, "ss -tmp"),
         );
-        let text = "If they need it and the host has the RAM, double the limits (they are in pages, and host-wide).";
-        match <[u64; 3]>::try_from(&limits[..]).map(|now| now.map(|n| n.saturating_mul(2))) {
-            Ok(doubled) => set_on_host(finding, text, &[(SETTING, Value::Triple(doubled))]),
-            Err(_) => finding.remedy(text, format!("sysctl {SETTING}")),
-        }
     };
     for spot in view.namespace_spots() {
         let Some(loss) = claim(view, ledger, spot) else { continue };
@@ -110,19 +101,19 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             "TCP dropped {} because all its sockets together had used up their memory.",
             count(loss.packets, "segment")
         );
-        describe(finding);
+        describe(spot, finding);
     }
     if log_stands_alone(view, ledger, RULE.cause, Protocol("TcpExtTCPRcvQDrop"))
         && !logged.is_empty()
     {
         let finding = ledger.remark(RULE.cause, Confidence::Likely, view.nowhere());
         finding.summary = "TCP ran out of the memory that all its sockets share, and then drops segments and connections.".to_owned();
-        describe(finding);
+        describe(view.nowhere(), finding);
     } else if !ledger.has(RULE.cause) {
         let finding = ledger.remark(RULE.cause, Confidence::Likely, view.nowhere());
         finding.severity = Severity::Risk;
         finding.summary = "TCP came under memory pressure: buffers stop growing, and at the limit segments are dropped.".to_owned();
-        describe(finding);
+        describe(view.nowhere(), finding);
     }
 }
 

@@ -62,20 +62,28 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             );
             resume_if_stopped(finding, share.owner());
             finding.remedy("Have the program read sooner, and leave SO_RCVBUF unset so that the kernel sizes the buffer.", None);
-            let sizes: Vec<u64> = view
-                .sysctl(spot, SETTING)
-                .unwrap_or_default()
-                .split(' ')
-                .filter_map(|word| word.parse().ok())
-                .collect();
-            if let [least, usual, most] = sizes[..]
-                && share.limit().is_none_or(|limit| limit >= most)
-            {
-                let text = format!("Let buffers grow beyond {} bytes.", number(most));
-                let larger = Value::Triple([least, usual, most.saturating_mul(2).min(1 << 30)]);
-                set_in_namespace(view, spot, finding, text, (SETTING, larger));
-            }
+            allow_growth(view, spot, share.limit(), finding);
         }
+    }
+}
+
+/// The kernel grows a buffer up to exactly the setting's last number; any other size is not its doing.
+fn allow_growth(view: &View, spot: Spot, limit: Option<u64>, finding: &mut Finding) {
+    const LARGEST: u64 = 1 << 30;
+    match (limit, triple(view, spot, SETTING)) {
+        (Some(limit), Some([least, usual, most])) if limit == most && most < LARGEST => {
+            let text = format!("Let buffers grow beyond {} bytes.", number(most));
+            let larger = Value::Triple([least, usual, (most * 2).min(LARGEST)]);
+            set_in_namespace(view, spot, finding, text, (SETTING, larger));
+        }
+        (Some(_), Some(_)) => {}
+        (Some(_), None) => ask_for_settings(view, spot, finding, SETTING),
+        (None, _) => finding.next_step(
+            format!(
+                "Read the buffer's size (rb). If it is the last number of {SETTING}, raise that."
+            ),
+            view.command(spot, "ss -tmn"),
+        ),
     }
 }
 

@@ -47,7 +47,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 view.on_device(loss.spot),
             );
             finding.remedy(
-                "Check that the route to the destination does not lead back here, and that the sender's TTL is large enough.",
+                "Mend the route that leads back here, or have the sender use a larger TTL.",
+                None,
+            );
+            finding.next_step(
+                "See where this host sends them: in a loop, that next hop sends them back.",
                 route_lookup(view, &loss),
             );
         }

@@ -44,12 +44,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         };
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_after(loss.spot, "tunnel UDP checksum");
-        describe(view, finding, &count(loss.packets, "tunnel packet"), &logged);
+        describe(finding, &count(loss.packets, "tunnel packet"), &logged);
     }
     if !logged.is_empty() && log_stands_alone(view, ledger, RULE.cause, Protocol("UdpInCsumErrors"))
     {
         describe(
-            view,
             ledger.remark(RULE.cause, Confidence::Likely, view.nowhere()),
             "Tunnel packets",
             &logged,
@@ -62,9 +61,7 @@ fn logged_port(line: &LogLine) -> Option<u16> {
     line.text.split_once(" to ")?.1.split_whitespace().next()?.rsplit_once(':')?.1.parse().ok()
 }
 
-fn describe(view: &View, finding: &mut Finding, packets: &str, logged: &[&LogLine]) {
-    let tunnel = view.devices().find(|(_, device)| device.facts.tunnel_port.is_some());
-    let tunnel = tunnel.map_or("TUNNEL_DEVICE".to_owned(), |(spot, _)| view.device_word(spot));
+fn describe(finding: &mut Finding, packets: &str, logged: &[&LogLine]) {
     // The checksum is surely wrong; that offload broke it is only the usual reason.
     finding.confidence = Confidence::Likely;
     finding.place.direction = Some(Direction::Ingress);
@@ -73,8 +70,8 @@ fn describe(view: &View, finding: &mut Finding, packets: &str, logged: &[&LogLin
     );
     cite_log(finding, logged);
     finding.remedy(
-        "On the sending host, turn checksum offload off on the tunnel device. It costs a little CPU.",
-        format!("ethtool -K {tunnel} tx-checksum-ip-generic off"),
+        "On the sending host, turn checksum offload off on the tunnel device (`tx-checksum-ip-generic off` in ethtool -K). It costs a little CPU.",
+        None,
     );
     finding.next_step(
         "If ping works and only bulk transfers suffer, a node on the way may be merging them instead (tunnel-gro-merge). Run this on each node that forwards the tunnel.",

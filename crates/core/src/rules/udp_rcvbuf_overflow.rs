@@ -23,6 +23,9 @@ asks for with `SO_RCVBUF`; a request above `net.core.rmem_max` is cut down witho
 It shows in `UdpRcvbufErrors`, `UdpInErrors` and the socket's drops, all for the same \
 datagram, and as SOCKET_RCVBUFF in the trace.
 
+`UdpMemErrors` and PROTO_MEM mean another limit: that of all UDP sockets together \
+(`net.ipv4.udp_mem`), or of the program's cgroup.
+
 A larger buffer rides out bursts and pauses. If the reader is slower than the sender all the \
 time, only a faster reader helps.";
 
@@ -30,58 +33,93 @@ const MAX: &str = "net.core.rmem_max";
 const DEFAULT: &str = "net.core.rmem_default";
 const SMALLEST_ADVISED: u64 = 1 << 20;
 const LARGEST_ADVISED: u64 = 64 << 20;
+const LARGEST_USEFUL: u64 = 1 << 30;
 /// What a full-size Ethernet frame is usually charged.
 const USUAL_TRUE_SIZE: u64 = 2304;
 
 const SIGNATURE: Signature = Signature {
-    sites: &[
-        Site::reason("SOCKET_RCVBUFF").at("*udp*"),
-        Site::reason("SOCKET_RCVBUFF").at(""),
-        Site::reason("PROTO_MEM").at("*udp*"),
-    ],
+    sites: &[Site::reason("SOCKET_RCVBUFF").at("*udp*"), Site::reason("SOCKET_RCVBUFF").at("")],
     shared_sites: &[Site::function("*udp*_queue_rcv*")],
-    counters: &[
-        Protocol("UdpRcvbufErrors"),
-        Protocol("Udp6RcvbufErrors"),
-        Protocol("UdpMemErrors"),
-        Protocol("Udp6MemErrors"),
-    ],
+    counters: &[Protocol("UdpRcvbufErrors"), Protocol("Udp6RcvbufErrors")],
     hints: &[],
+};
+const NO_MEMORY: Signature = Signature {
+    sites: &[Site::reason("PROTO_MEM").at("*udp*")],
+    counters: &[Protocol("UdpMemErrors"), Protocol("Udp6MemErrors")],
+    ..SIGNATURE
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for spot in view.namespace_spots() {
-        let Some(loss) = sockets::claim(view, ledger, spot, &SIGNATURE, SocketKind::Udp) else {
-            continue;
+        let shares = |loss: Option<Loss<'a>>| {
+            loss.into_iter().flat_map(|loss| sockets::share_out(view, loss, SocketKind::Udp))
         };
-        for share in sockets::share_out(view, loss, SocketKind::Udp) {
-            let finding = share.book(view, ledger, RULE.cause);
-            finding.summary = format!(
-                "{} did not read fast enough: {} found its receive buffer{} full.",
-                share.subject("A program"),
-                count(share.loss.packets, "datagram"),
-                share
-                    .limit()
-                    .map(|limit| format!(" of {} bytes", number(limit)))
-                    .unwrap_or_default(),
-            );
-            resume_if_stopped(finding, share.owner());
-            if share.loss.counters.iter().all(|(name, _)| name.ends_with("MemErrors"))
-                && !share.loss.counters.is_empty()
-            {
-                finding.remedy(
-                    "All UDP sockets together reached net.ipv4.udp_mem: raise it.",
-                    "sysctl net.ipv4.udp_mem".to_owned(),
-                );
-            }
-            enlarge(view, &share, finding);
-            finding.remedy("If the drops are steady, no buffer is enough: read faster, or spread over sockets with SO_REUSEPORT.", None);
+        let no_memory = ledger.claim(spot, &NO_MEMORY);
+        let no_room = match no_memory {
+            // The sockets' own drops hold both kinds, and so cannot stand in for a counter.
+            Some(_) => ledger.claim(spot, &SIGNATURE),
+            None => sockets::claim(view, ledger, spot, &SIGNATURE, SocketKind::Udp),
+        };
+        for share in shares(no_room) {
+            describe_full_buffer(view, &share, share.book(view, ledger, RULE.cause));
+        }
+        for share in shares(no_memory) {
+            describe_lack_of_memory(view, &share, share.book(view, ledger, RULE.cause));
         }
     }
 }
 
+fn describe_full_buffer(view: &View, share: &Share, finding: &mut Finding) {
+    finding.summary = format!(
+        "{} did not read fast enough: {} found its receive buffer{} full.",
+        share.subject("A program"),
+        count(share.loss.packets, "datagram"),
+        share.limit().map(|limit| format!(" of {} bytes", number(limit))).unwrap_or_default(),
+    );
+    resume_if_stopped(finding, share.owner());
+    match share.limit() {
+        Some(limit) if limit < LARGEST_USEFUL => enlarge(view, share, limit, finding),
+        None if share.queued() < Some(LARGEST_USEFUL / 2) => {
+            finding.remedy(
+                format!("Against bursts, enlarge the buffer: by SO_RCVBUF, which {MAX} caps, or else by {DEFAULT}."),
+                None,
+            );
+            finding.next_step(
+                "Add the buffer's size (rb) to the input, to learn which limit to raise.",
+                view.command(share.loss.spot, "ss -uampn"),
+            );
+        }
+        _ => finding.note("The buffer is about as large as the kernel allows."),
+    }
+    finding.remedy("If the drops are steady, no buffer is enough: read faster, or spread over sockets with SO_REUSEPORT.", None);
+}
+
+fn describe_lack_of_memory(view: &View, share: &Share, finding: &mut Finding) {
+    const SETTING: &str = "net.ipv4.udp_mem";
+    const LEVEL: &str = "udp_mem_pages";
+    finding.summary = format!(
+        "{} missed {} because the kernel granted no memory for them, whatever room its buffer had.",
+        share.subject("A program"),
+        count(share.loss.packets, "datagram"),
+    );
+    resume_if_stopped(finding, share.owner());
+    let usage = view.peak_level(LEVEL).zip(triple(view, view.nowhere(), SETTING));
+    if usage.is_some_and(|(used, [least, ..])| used < least / 2) {
+        finding.remedy(
+            format!("UDP was seen far below {SETTING}, so raise the memory limit of the program's cgroup."),
+            None,
+        );
+    } else {
+        raise_memory(view, finding, SETTING, LEVEL);
+    }
+    finding.next_step(
+        "Find the sockets that hold the memory. Each namespace lists only its own.",
+        view.command(share.loss.spot, "ss -uampn"),
+    );
+}
+
 /// A buffer that would have held the largest burst, within reason.
-fn advised_size(share: &Share) -> u64 {
+fn advised_size(share: &Share, limit: u64) -> u64 {
     let true_size = share
         .loss
         .examples()
@@ -96,21 +134,19 @@ fn advised_size(share: &Share) -> u64 {
         .max()
         // One burst can straddle a few snapshots.
         .map_or(share.loss.packets, |burst| burst.saturating_mul(4).min(share.loss.packets));
-    let limit = share.limit().unwrap_or(0).min(1 << 30);
     let needed = burst
         .saturating_mul(true_size)
         .saturating_add(limit)
         .clamp(SMALLEST_ADVISED, LARGEST_ADVISED);
-    needed.max(limit * 2).next_power_of_two().min(1 << 30)
+    needed.max(limit * 2).next_power_of_two().min(LARGEST_USEFUL)
 }
 
-fn enlarge(view: &View, share: &Share, finding: &mut Finding) {
-    let (spot, size) = (share.loss.spot, advised_size(share));
+fn enlarge(view: &View, share: &Share, limit: u64, finding: &mut Finding) {
+    let (spot, size) = (share.loss.spot, advised_size(share, limit));
     let (max, default) = (view.sysctl_number(spot, MAX), view.sysctl_number(spot, DEFAULT));
     let chosen = share.loss.examples().find_map(|example| example.buffer_chosen);
     // The kernel doubles a request, to allow for its own overhead.
     let request = size / 2;
-    let raise_max = [(MAX, Value::Number(request))];
     if let Some((owner, socket)) = share.owner().zip(share.inode()) {
         finding.fixes.push(Fix {
             spot: Some(spot),
@@ -122,8 +158,9 @@ fn enlarge(view: &View, share: &Share, finding: &mut Finding) {
             ),
         });
     }
-    match (share.limit(), max) {
-        (Some(limit), Some(max)) if limit == max.saturating_mul(2) && chosen != Some(false) => {
+    let is_default = chosen.map(|chosen| !chosen).or(default.map(|default| default == limit));
+    match (max, is_default, default) {
+        (Some(max), ..) if limit == max.saturating_mul(2) && chosen != Some(false) => {
             finding.summary += &format!(" {MAX} capped what the program asked for.");
             finding.cite(
                 format!(
@@ -139,34 +176,43 @@ fn enlarge(view: &View, share: &Share, finding: &mut Finding) {
                     number(max),
                     number(request)
                 ),
-                &raise_max,
+                &[(MAX, Value::Number(request))],
             );
         }
-        (Some(limit), _)
-            if chosen == Some(true) || default.is_some_and(|default| default != limit) =>
-        {
-            let ask = format!(
-                "The program set SO_RCVBUF to {} bytes: have it ask for {}",
-                number(limit / 2),
-                number(request)
-            );
-            match max.is_some_and(|max| max >= request) {
-                true => finding.remedy(format!("{ask}, which {MAX} allows."), None),
-                false => set_on_host(
-                    finding,
-                    format!("{ask}, and raise {MAX} (host-wide) to allow that."),
-                    &raise_max,
-                ),
-            }
-        }
-        _ => set_on_host(
+        (_, Some(true), Some(default)) if default >= size => finding.remedy(
+            format!("Restart the program: its socket is older than the present {DEFAULT}."),
+            None,
+        ),
+        (_, Some(true), Some(_)) => set_on_host(
             finding,
             format!(
-                "Give sockets {} bytes, by SO_RCVBUF or by the host-wide default, and restart the program.",
+                "The socket has the default size. Raise {DEFAULT} (host-wide) to {} bytes and restart the program, or have it set SO_RCVBUF, which {MAX} caps.",
                 number(size)
             ),
-            &[(MAX, Value::Number(size.max(max.unwrap_or(0)))), (DEFAULT, Value::Number(size))],
+            &[(DEFAULT, Value::Number(size))],
         ),
+        (Some(max), Some(false), _) => finding.remedy(
+            format!(
+                "The program set SO_RCVBUF to {} bytes: have it ask for {}, {}.",
+                number(limit / 2),
+                number(request),
+                match max >= request {
+                    true => format!("which {MAX} allows"),
+                    false => format!("and only then raise {MAX} from {} to that", number(max)),
+                }
+            ),
+            None,
+        ),
+        _ => {
+            finding.remedy(
+                format!(
+                    "Give the socket {} bytes: by SO_RCVBUF, which {MAX} caps, or else by {DEFAULT}.",
+                    number(size)
+                ),
+                None,
+            );
+            ask_for_settings(view, view.nowhere(), finding, &format!("{DEFAULT} {MAX}"));
+        }
     }
 }
 
@@ -188,6 +234,7 @@ fn cases() -> Cases {
                     .drops("", "udpv6_queue_rcv_one_skb", 300),
                 Some(300),
             ),
+            (Scene::counters().protocol("UdpMemErrors", 9).protocol("UdpInErrors", 9), Some(9)),
             (Scene::pasted().socket(SocketKind::Udp, 53, 4000, 4096, 300), Some(300)),
         ],
         near_miss: vec![

@@ -119,7 +119,7 @@ fn driver_counters<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) 
 }
 
 /// Counters are not read at the same instant, so under steady loss they differ by this much.
-fn skew(view: &View, explained: u64) -> u64 {
+pub(super) fn skew(view: &View, explained: u64) -> u64 {
     let snapshots = &view.recording.snapshots;
     let reading_us: u64 = snapshots
         .first()

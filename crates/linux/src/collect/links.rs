@@ -36,6 +36,7 @@ const PORT_STATE: u16 = 1;
 const VXLAN_LINK: u16 = 3;
 const VXLAN_PORT: u16 = 15;
 const GENEVE_PORT: u16 = 5;
+const MACVLAN_BC_QUEUE_LEN_USED: u16 = 8;
 const TUN_NUM_QUEUES: u16 = 8;
 const XDP_PROGRAM_IDS: std::ops::RangeInclusive<u16> = 4..=7;
 const INET_CONF: u16 = 1;
@@ -179,6 +180,10 @@ fn add_kind(link: &mut Link, info: &Attributes<'_>) {
             link.device.link = data.get(VXLAN_LINK).and_then(reference);
         }
         "geneve" => link.device.tunnel_port = port(GENEVE_PORT),
+        "macvlan" | "macvtap" => {
+            let length = data.get(MACVLAN_BC_QUEUE_LEN_USED);
+            link.device.broadcast_queue = length.and_then(|length| length.u32_at(0));
+        }
         "tun" => link.tun_queues = data.get(TUN_NUM_QUEUES).and_then(|count| count.u32_at(0)),
         _ => {}
     }

@@ -73,6 +73,10 @@ const OWN_STATS: &[Field] = &[
     ("fq_codel", "drop_overmemory", At::Word(36)),
 ];
 
+/// Sizes that come with the statistics, and are no counters.
+const LEVELS: &[Field] =
+    &[("cake", "memory_limit", At::Attribute(3)), ("cake", "memory_peak", At::Attribute(4))];
+
 /// Gives each device its qdiscs.
 pub fn add(route: &mut Netlink, links: &mut [Link]) -> io::Result<()> {
     for (ifindex, mut qdisc) in route.dump(&Request::new(RTM_GETQDISC, &HEADER), parse)? {
@@ -93,12 +97,15 @@ fn parse(message: Bytes<'_>) -> Option<(u32, Qdisc)> {
     }
     let groups = attributes.get(TCA_STATS2).unwrap_or_default().nested();
     let queued = groups.get(STATS_QUEUE).and_then(|queue| queue.u32_at(0));
+    let mut options = options(&kind, attributes.get(TCA_OPTIONS).unwrap_or_default());
+    let levels = fields(LEVELS, &kind, groups.get(STATS_APP).unwrap_or_default());
+    options.extend(levels.map(|(name, value)| (name.into(), value)));
     let qdisc = Qdisc {
         handle: format!("{:x}:", message.u32_at(8)? >> 16),
         parent: Some(message.u32_at(12)?).filter(|&parent| parent != ROOT).map(class_id),
         stats: stats(&kind, &groups),
         backlog_packets: queued.map(u64::from),
-        options: options(&kind, attributes.get(TCA_OPTIONS).unwrap_or_default()),
+        options,
         kind: kind.into_owned(),
     };
     Some((message.u32_at(4)?, qdisc))

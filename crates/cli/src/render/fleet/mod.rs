@@ -86,6 +86,7 @@ fn sum(group: &[&Finding]) -> Finding {
     Finding {
         packets: group.iter().filter_map(|it| it.packets).reduce(u64::saturating_add),
         confidence: group.iter().map(|it| it.confidence).fold(worst.confidence, Ord::max),
+        at_least: group.iter().any(|it| it.at_least),
         out_of: None,
         place: Place::default(),
         path: Vec::new(),

@@ -5,7 +5,8 @@ use super::words::{after, integer, only_if, scaled, starts_with_any};
 use super::{Row, TextReader};
 use crate::model::Qdisc;
 
-const OWN_COUNTERS: &[&str] = &["flows_plimit", "drop_overlimit"];
+const OWN_COUNTERS: &[&str] =
+    &["flows_plimit", "drop_overlimit", "drop_overmemory", "horizon_drops"];
 const OTHER_LINES: &[&str] = &[
     "backlog ",
     "rate ",
@@ -46,10 +47,18 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
             count(reader, "packets", integer(packets)?);
             count(reader, "drops", dropped);
         }
+        ["memory", "used:", peak, "of", limit] => {
+            let State::Qdisc(device, qdisc) = reader.state.qdisc else { return None };
+            let sizes = [("memory_peak", peak), ("memory_limit", limit)];
+            let sizes = sizes
+                .into_iter()
+                .filter_map(|(name, size)| Some((name.into(), scaled(size, 1024.0)?)));
+            reader.facts.device(device).qdiscs[qdisc].options.extend(sizes);
+        }
         _ => {
             let own: Vec<_> = OWN_COUNTERS
                 .iter()
-                .filter_map(|name| Some((name, integer(after(words, name)?)?)))
+                .filter_map(|name| Some((name, own_counter(words, name)?)))
                 .collect();
             only_if(
                 !matches!(reader.state.qdisc, State::None)
@@ -59,6 +68,17 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
         }
     }
     Some(())
+}
+
+/// tc leaves some counters out of their line while they are zero.
+fn own_counter(words: &[&str], name: &str) -> Option<u64> {
+    match (after(words, name), name, words) {
+        (Some(value), ..) => integer(value),
+        (None, "flows_plimit", ["gc", ..]) | (None, "drop_overmemory", ["maxpacket", ..]) => {
+            Some(0)
+        }
+        _ => None,
+    }
 }
 
 fn count(reader: &mut TextReader, name: &str, value: u64) {
@@ -80,6 +100,7 @@ fn heading(reader: &mut TextReader, words: &[&str], kind: &str, handle: &str) {
             limit.and_then(|limit| scaled(limit, 1024.0)),
         ),
         ("flow_limit", after(words, "flow_limit").and_then(|limit| scaled(limit, 1000.0))),
+        ("memory_limit", after(words, "memory_limit").and_then(|limit| scaled(limit, 1024.0))),
         (
             "rate",
             after(words, "rate")

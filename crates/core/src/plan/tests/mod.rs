@@ -38,7 +38,11 @@ fn a_limit_is_planned_only_when_its_old_value_is_known() {
     assert_eq!(changes(&known), ["net.core.netdev_max_backlog: 2000 -> 8000"]);
     let unknown = plan(&full().build(), &[], false);
     assert_eq!(unknown.steps, []);
-    assert!(unknown.manual[0].command.as_ref().unwrap().contains("netdev_max_backlog"));
+    assert!(unknown.manual[0].text.contains("netdev_max_backlog"));
+    assert!(
+        unknown.manual.iter().all(|manual| manual.command.is_none()),
+        "it may be higher already"
+    );
 }
 
 #[test]
