@@ -73,7 +73,9 @@ fn mistake(
         finding.cause == Cause::UnexplainedDrop || Some(finding.cause) == expected.vaguer_cause;
     // Harmless findings and hints from counters may leave the count open.
     let count_may_be_open = expected.harmless || !visible;
-    let count_is_right = finding.packets.map_or(count_may_be_open, |count| count == truth.lost);
+    let is_bound = |count| finding.at_least && !traced && count < truth.lost;
+    let count_is_right =
+        finding.packets.map_or(count_may_be_open, |count| count == truth.lost || is_bound(count));
     if finding.cause != expected.cause && (visible || !is_vague) {
         Some(format!("taken for {}", finding.cause))
     } else if (finding.severity == Severity::Loss) == expected.harmless {

@@ -9,7 +9,7 @@ use crate::{Expected, Netns, Owner, Port, traffic};
 /// The port that the lab's receivers listen on. Each has an address of its own.
 pub(crate) const SERVICE: u16 = 9000;
 
-/// Does one end's work, and tells how many packets that end saw.
+/// Does one end's work, and tells how many packets that end saw since it was last called.
 pub(crate) type End = Box<dyn FnMut() -> Result<u64> + Send>;
 
 pub(crate) struct Flow {

@@ -50,6 +50,12 @@ impl Lab {
         expectations.any(|expected| expected.is_none_or(|expected| expected.shown_by_counters))
     }
 
+    /// Whether any of the faults loses packets that somebody wants.
+    pub fn is_harmful(&self) -> bool {
+        let mut expectations = self.trials.iter().filter_map(|trial| trial.flow.expected.as_ref());
+        expectations.any(|expected| !expected.harmless)
+    }
+
     /// Sends all flows at once, and returns when the kernel has dropped all that it will.
     pub fn provoke(&mut self) -> Result<()> {
         thread::scope(|scope| {
@@ -63,7 +69,21 @@ impl Lab {
 
     /// Lets the receivers count, which empties their queues, and cleans up.
     pub fn truth(mut self) -> Result<Vec<Truth>> {
+        self.count()
+    }
+
+    /// The same, but the faults stay in place.
+    pub fn count(&mut self) -> Result<Vec<Truth>> {
         self.trials.iter_mut().map(Trial::truth).collect()
+    }
+
+    /// After [`Self::count`]: restarts the receiving programs, sends the same traffic once more,
+    /// and tells how many packets were lost this time.
+    pub fn repeat(&mut self) -> Result<u64> {
+        self.sites.iter_mut().try_for_each(Site::restart)?;
+        self.provoke()?;
+        let lost = |trial: &mut Trial| trial.count().map(|(sent, received)| sent - received);
+        self.trials.iter_mut().map(lost).sum()
     }
 }
 
@@ -75,11 +95,18 @@ impl Trial {
         Ok(())
     }
 
-    fn truth(&mut self) -> Result<Truth> {
-        let Self { fault, flow, .. } = self;
-        let sent = self.sent.with_context(|| format!("{fault} was not provoked"))?;
-        let received = (flow.receive)().with_context(|| format!("cannot count {fault}"))?;
+    /// The packets that were sent, and those that arrived.
+    fn count(&mut self) -> Result<(u64, u64)> {
+        let fault = self.fault;
+        let sent = self.sent.take().with_context(|| format!("{fault} was not provoked"))?;
+        let received = (self.flow.receive)().with_context(|| format!("cannot count {fault}"))?;
         ensure!(received <= sent, "{fault}: {received} packets arrived, but {sent} were sent");
+        Ok((sent, received))
+    }
+
+    fn truth(&mut self) -> Result<Truth> {
+        let (sent, received) = self.count()?;
+        let Self { fault, flow, .. } = self;
         let lost = sent - received;
         flow.expected.take_if(|expected| expected.needs_bug && lost == 0);
         match &flow.expected {

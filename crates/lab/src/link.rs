@@ -2,7 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
+use dropsleuth_core::parse::procfs;
 
 use crate::{Netns, device, wait_until};
 
@@ -81,6 +82,14 @@ impl Port {
             })?;
         }
         Ok(())
+    }
+
+    /// One of the device's counters in `/proc/net/dev`.
+    pub(crate) fn counter(&self, name: &str) -> Result<u64> {
+        let devices = self.netns.read("/proc/thread-self/net/dev")?;
+        let mut devices = devices.lines().filter_map(|line| procfs::dev_line(line, ""));
+        let found = devices.find(|(device, _)| *device == self.device);
+        found.and_then(|(_, stats)| stats.get(name)).context("a device has gone")
     }
 
     /// A device drops all it is given until the kernel has noticed its carrier.

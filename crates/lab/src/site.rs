@@ -15,6 +15,7 @@ pub(crate) struct Site {
     pub namespaces: Vec<(&'static str, Netns)>,
     subnets: u8,
     kept: Vec<Box<dyn Any + Send>>,
+    restarts: Vec<Box<dyn FnMut() -> Result<()> + Send>>,
 }
 
 /// From the client through the router to the server.
@@ -42,6 +43,15 @@ impl Site {
     /// Holds on to something until the lab is cleaned up.
     pub fn keep(&mut self, resource: impl Any + Send) {
         self.kept.push(Box::new(resource));
+    }
+
+    /// What a program would do anew at its start, and so do with the settings of that time.
+    pub fn on_restart(&mut self, start: impl FnMut() -> Result<()> + Send + 'static) {
+        self.restarts.push(Box::new(start));
+    }
+
+    pub fn restart(&mut self) -> Result<()> {
+        self.restarts.iter_mut().try_for_each(|start| start())
     }
 
     pub fn subnet(&mut self) -> u8 {

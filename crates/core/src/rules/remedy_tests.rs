@@ -73,7 +73,7 @@ fn a_udp_buffer_is_raised_by_the_setting_that_sized_it() {
         || overflow().sysctl("net.core.rmem_max", 212_992).sysctl("net.core.rmem_default", 212_992);
     let socket = |scene: Scene, size| scene.socket(SocketKind::Udp, 53, size, size, 9).build();
     fixed_by(&socket(host(), 212_992), &["sysctl -w net.core.rmem_default=1048576"]);
-    fixed_by(&socket(host(), 425_984), &["sysctl -w net.core.rmem_max=1048576"]);
+    fixed_by(&socket(host(), 425_984), &["sysctl -w net.core.rmem_max=524288"]);
     fixed_by(&socket(host(), 32_768), &[]);
     fixed_by(&socket(host().sysctl("net.core.rmem_max", 1 << 29), 1 << 30), &[]);
     fixed_by(&with_queue_only(host(), SocketKind::Udp, 1 << 30, Some(9)).build(), &[]);

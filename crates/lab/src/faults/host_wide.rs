@@ -45,7 +45,7 @@ pub fn softnet_backlog(site: &mut Site) -> Flows {
         Ok(BURSTS * BURST)
     });
     let receive =
-        Box::new(move || Ok(received.load(Ordering::Relaxed) + traffic::drain(&listener)?));
+        Box::new(move || Ok(received.swap(0, Ordering::Relaxed) + traffic::drain(&listener)?));
     Ok(vec![Flow::new(Expected::on_host(Cause::SoftnetBacklogFull), send, receive)])
 }
 
@@ -92,7 +92,7 @@ pub fn tcp_memory(site: &mut Site) -> Flows {
     sockopt::set_socket_linger(&hog, Some(std::time::Duration::ZERO))?;
     site.keep(HostSetting::change("net.ipv4.tcp_mem", "64 128 256")?);
     site.keep((hog, listener, elsewhere));
-    let flow = peer.flood(stream, Cause::TcpMemoryPressure)?;
+    let flow = peer.flood(site, stream, Cause::TcpMemoryPressure)?;
     // The limit is the host's, so naming the socket that ran into it is optional.
     Ok(vec![Flow { expected: Some(Expected::on_host(Cause::TcpMemoryPressure)), ..flow }])
 }

@@ -22,11 +22,12 @@ pub fn qdisc_at_router(site: &mut Site) -> Flows {
 
 fn shaped(client: &Port, shaper: &Port, server: &Port) -> Flows {
     const SIZE: usize = 1000;
+    const SLOW: &str = "rate 8kbit burst 5000 limit 20000";
     let (netns, device) = (shaper.netns.clone(), shaper.device.clone());
     let shape = move |settings: &str| {
         netns.run(&format!("tc qdisc replace dev {device} root handle 1: tbf {settings}"))
     };
-    shape("rate 8kbit burst 5000 limit 20000")?;
+    shape(SLOW)?;
     let (from, to) = (client.netns.clone(), server.at(SERVICE));
     let send = datagrams(&from, to, 350, SIZE)?;
     let socket = traffic::listen_udp(&server.netns, to)?;
@@ -39,6 +40,7 @@ fn shaped(client: &Port, shaper: &Port, server: &Port) -> Flows {
         while socket.recv(&mut [0; SIZE])? == SIZE {
             received += 1;
         }
+        shape(SLOW)?;
         Ok(received)
     });
     Ok(vec![Flow::new(Expected::at_device(Cause::QdiscDrop, shaper), send, receive)])

@@ -7,6 +7,7 @@ mod healthy;
 mod host_wide;
 mod ip;
 mod link;
+mod macvlan;
 mod ovs;
 mod tap;
 mod tap_race;
@@ -89,6 +90,7 @@ pub static FAULTS: &[Fault] = &[
     fault("mtu-exceeded", "too big to forward, and DF is set", |site| ip::too_big(site, V4)),
     fault("mtu-exceeded-ipv6", "too big to forward, over IPv6", |site| ip::too_big(site, V6)),
     fault("mtu-exceeded-veth", "frames larger than the veth peer's MTU", link::over_peer_mtu),
+    host_wide("mtu-exceeded-ovs", "frames too large for a port of Open vSwitch", ovs::narrow_port),
     fault("no-route", "a router has no route to the destination", |site| ip::no_route(site, V4)),
     fault("no-route-ipv6", "the same over IPv6", |site| ip::no_route(site, V6)),
     fault("ttl-exceeded", "the TTL runs out at a router", |site| ip::ttl(site, V4)),
@@ -118,11 +120,14 @@ pub static FAULTS: &[Fault] = &[
     fault("udp-rcvbuf-overflow-ipv6", "the same over IPv6", |site| udp::stalled_reader(site, V6)),
     fault("udp-rcvbuf-overflow-loopback", "64 KB datagrams into a buffer that rmem_max caps", udp::capped_buffer),
     fault("udp-rcvbuf-overflow-two-sockets", "two stalled readers, and one that has room", udp::two_stalled_readers),
+    fault("udp-rcvbuf-overflow-merged", "offloaded UDP, of which counters see one datagram in ten", udp::merged_datagrams),
     fault("udp-no-listener", "datagrams to a closed port", |site| udp::no_listener(site, V4)),
     fault("udp-no-listener-ipv6", "the same over IPv6", |site| udp::no_listener(site, V6)),
     fault("tcp-rcvbuf-overflow", "a reader shrinks its buffer below the open window", tcp::shrunken_buffer),
     fault("listen-queue-overflow", "a server that does not accept", tcp::listen_queue),
+    fault("listen-queue-overflow-somaxconn", "a backlog that somaxconn cuts short", tcp::capped_listen_queue),
     host_wide("tcp-memory-pressure", "TCP holds more memory than tcp_mem allows", host_wide::tcp_memory),
+    fault("other-kernel-drop-macvlan", "bursts of multicast into a short macvlan queue", macvlan::broadcast_queue),
     fault("unhandled-protocol", "harmless: frames of a protocol that nobody speaks", link::unknown_ethertype),
     host_wide("inactive-bond-slave", "harmless: frames on a bond's standby port", host_wide::standby_bond_port),
     fault("conntrack-eviction", "harmless: a full table evicts unanswered flows", conntrack::eviction),

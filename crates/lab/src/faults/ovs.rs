@@ -31,25 +31,36 @@ pub fn upcall_lost(site: &mut Site) -> Flows {
 }
 
 pub fn flow_drop(site: &mut Site) -> Flows {
-    const IN_PORT: u16 = 3;
-    const ETHERNET: u16 = 4;
     let Link { near, far } = site.link(Family::V4)?;
     let mut switch = Switch::behind(&far)?;
-    let key = |port: u32| {
-        move |key: Request| {
-            key.attribute(IN_PORT, &port.to_ne_bytes()).attribute(ETHERNET, &[0; 12])
-        }
-    };
-    let (key, mask) = (key(PORT_NUMBER), key(u32::MAX));
-    let flow = switch.request("ovs_flow", NEW)?.nested(1, key).nested(7, mask);
-    let no_actions = flow.nested(2, |actions| actions);
-    switch.daemon.execute(&no_actions).context("cannot add a flow")?;
+    switch.add_flow(|no_actions| no_actions)?;
     let send = datagrams(&near.netns, far.at(SERVICE), 125, 100)?;
     site.keep(switch);
     Ok(vec![Flow::new(Expected::behind(Cause::OvsFlowDrop, &far), send, nobody())])
 }
 
-/// A datapath with one port. It goes with its namespace.
+/// The flow sends full-size frames to a port with a smaller MTU.
+pub fn narrow_port(site: &mut Site) -> Flows {
+    const OUTPUT: u16 = 1;
+    let subnet = site.subnet();
+    let entry = Link::bare(
+        site.port("client", "out", subnet, 1)?,
+        site.port("server", "in", subnet, 254)?,
+    )?;
+    let exit =
+        Link::bare(site.port("server", "out", subnet, 253)?, site.port("guest", "in", subnet, 2)?)?;
+    entry.near.configure(&[&exit.far])?;
+    exit.far.configure(&[&entry.near])?;
+    exit.near.netns.ip(&format!("link set dev {} mtu 1300", exit.near.device))?;
+    let mut switch = Switch::behind(&entry.far)?;
+    switch.add_port(PORT_NUMBER + 1, &exit.near)?;
+    switch.add_flow(|actions| actions.attribute(OUTPUT, &(PORT_NUMBER + 1).to_ne_bytes()))?;
+    site.keep(switch);
+    let expected = Expected::at_device(Cause::MtuExceeded, &exit.near).needs_tracing();
+    Ok(vec![Flow::udp(expected, &entry.near.netns, &exit.far, 115, 1400)?])
+}
+
+/// A datapath. It goes with its namespace.
 struct Switch {
     daemon: Netlink,
     ifindex: u32,
@@ -57,27 +68,49 @@ struct Switch {
 
 impl Switch {
     fn behind(port: &Port) -> Result<Self> {
-        const NETDEV: u32 = 1;
         let mut switch = Self { daemon: port.netns.enter(|| Ok(Netlink::generic()?))?, ifindex: 0 };
         if switch.daemon.family_id("ovs_datapath")?.is_none() {
             // A failure shows below.
             let _ = program::run("modprobe openvswitch", "");
         }
-        let address = SocketAddrNetlink::try_from(rustix::net::getsockname(&switch.daemon)?)?;
-        let upcalls_to = address.pid().to_ne_bytes();
+        let upcalls_to = switch.address()?;
         let datapath =
             switch.request("ovs_datapath", NEW)?.text(1, DATAPATH).attribute(2, &upcalls_to);
         switch.daemon.execute(&datapath).context("cannot add a datapath")?;
         let question = switch.request("ovs_datapath", GET)?.text(1, DATAPATH);
         let ifindex = switch.daemon.get(&question, |reply| reply.u32_at(4))?;
         switch.ifindex = ifindex.context("the datapath has gone")?;
-        let vport = (switch.request("ovs_vport", NEW)?)
-            .attribute(1, &PORT_NUMBER.to_ne_bytes())
+        switch.add_port(PORT_NUMBER, port)?;
+        Ok(switch)
+    }
+
+    fn address(&self) -> Result<[u8; 4]> {
+        let address = SocketAddrNetlink::try_from(rustix::net::getsockname(&self.daemon)?)?;
+        Ok(address.pid().to_ne_bytes())
+    }
+
+    fn add_port(&mut self, number: u32, port: &Port) -> Result<()> {
+        const NETDEV: u32 = 1;
+        let vport = (self.request("ovs_vport", NEW)?)
+            .attribute(1, &number.to_ne_bytes())
             .attribute(2, &NETDEV.to_ne_bytes())
             .text(3, &port.device)
-            .attribute(5, &upcalls_to);
-        switch.daemon.execute(&vport).context("cannot add a port")?;
-        Ok(switch)
+            .attribute(5, &self.address()?);
+        self.daemon.execute(&vport).context("cannot add a port")
+    }
+
+    /// A flow for all that comes in by the first port.
+    fn add_flow(&mut self, actions: impl FnOnce(Request) -> Request) -> Result<()> {
+        const IN_PORT: u16 = 3;
+        const ETHERNET: u16 = 4;
+        let key = |port: u32| {
+            move |key: Request| {
+                key.attribute(IN_PORT, &port.to_ne_bytes()).attribute(ETHERNET, &[0; 12])
+            }
+        };
+        let (key, mask) = (key(PORT_NUMBER), key(u32::MAX));
+        let flow = self.request("ovs_flow", NEW)?.nested(1, key).nested(7, mask);
+        self.daemon.execute(&flow.nested(2, actions)).context("cannot add a flow")
     }
 
     fn request(&mut self, family: &str, command: u8) -> Result<Request> {

@@ -154,10 +154,12 @@ impl Reader {
     }
 
     fn flow(self, expected: Expected, send: impl FnMut() -> Result<u64> + Send + 'static) -> Flow {
+        let mut counted = 0;
         let receive = move || {
             let Self { worker, output } = &self;
             wait_until_idle(worker.pid())?;
-            Ok(output.metadata()?.len() / FRAME)
+            let frames = output.metadata()?.len() / FRAME;
+            Ok(frames - std::mem::replace(&mut counted, frames))
         };
         Flow::new(expected, Box::new(send), Box::new(receive))
     }

@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::TunMode;
-use rustix::io::ioctl_fionread;
-use rustix::net::sockopt;
+use rustix::io::{Errno, ioctl_fionread};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::Flows;
 use crate::craft::{self, ACK, IP_HEADER, SYN, Segment};
@@ -53,11 +54,46 @@ pub fn listen_queue(site: &mut Site) -> Flows {
     Ok(vec![Flow::new(expected, send, receive)])
 }
 
+/// The server asks for a long queue, and `somaxconn` silently gives it a short one.
+pub fn capped_listen_queue(site: &mut Site) -> Flows {
+    const BACKLOG: i32 = 1024;
+    const CLIENTS: u64 = 37;
+    let Link { near, far } = site.link(Family::V4)?;
+    let to = far.at(SERVICE);
+    far.netns.sysctl("net.core.somaxconn", 8)?;
+    let listener = listen(&far.netns, to)?;
+    rustix::net::listen(&listener, BACKLOG)?;
+    let owner = Arc::new(Owner::of(&far.netns, listener)?);
+    let expected = Expected::at_socket(Cause::ListenQueueOverflow, &far.netns, to).owned_by(&owner);
+    let server = owner.clone();
+    site.on_restart(move || Ok(rustix::net::listen(server.borrow_file()?, BACKLOG)?));
+    let mut connected = Vec::new();
+    let send = Box::new(move || {
+        near.netns.enter(|| {
+            let barrier = traffic::Barrier::on_this_cpu()?;
+            for _ in 0..CLIENTS {
+                let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
+                let client =
+                    rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
+                match rustix::net::connect(&client, &to) {
+                    Ok(()) | Err(Errno::INPROGRESS) => barrier.pass()?,
+                    Err(error) => return Err(error).context("cannot connect"),
+                }
+                // One that got no answer is closed before it tries again.
+                connected.extend(Some(TcpStream::from(client)).filter(|it| it.peer_addr().is_ok()));
+            }
+            Ok(CLIENTS)
+        })
+    });
+    let receive = Box::new(move || accept_all(&owner.borrow_file()?.into()));
+    Ok(vec![Flow::new(expected, send, receive)])
+}
+
 /// The window was offered before the buffer shrank, so the sender may fill it.
 pub fn shrunken_buffer(site: &mut Site) -> Flows {
     let (peer, stream) = Peer::connect(site)?;
     sockopt::set_socket_recv_buffer_size(&stream, 4096)?;
-    Ok(vec![peer.flood(stream, Cause::TcpRcvbufOverflow)?])
+    Ok(vec![peer.flood(site, stream, Cause::TcpRcvbufOverflow)?])
 }
 
 /// The far end of a TCP connection, played through a tun device.
@@ -97,17 +133,27 @@ impl Peer {
     }
 
     /// Sends segments to a stalled reader, and repeats a refused one as a real sender would.
-    pub fn flood(self, stream: TcpStream, cause: Cause) -> Result<Flow> {
+    pub fn flood(self, site: &mut Site, stream: TcpStream, cause: Cause) -> Result<Flow> {
         const COUNT: u64 = 40;
         let Self { netns, mut tun, from, to, start } = self;
         let owner = Arc::new(Owner::of(&netns, stream)?);
         let expected = Expected::at_socket(cause, &netns, to).owned_by(&owner);
+        let read_bytes = Arc::new(AtomicU32::new(0));
+        let (reader, tally) = (owner.clone(), read_bytes.clone());
+        site.on_restart(move || {
+            let mut stream = TcpStream::from(reader.borrow_file()?);
+            let mut queued = vec![0; ioctl_fionread(&stream)? as usize];
+            stream.read_exact(&mut queued)?;
+            tally.fetch_add(queued.len() as u32, Ordering::Relaxed);
+            Ok(())
+        });
         let queued_bytes = move || anyhow::Ok(ioctl_fionread(owner.borrow_file()?)?);
         let accepted = queued_bytes.clone();
         let send = Box::new(move || {
             // The kernel has dealt with a packet by the time that its write to a tun returns.
             for _ in 0..COUNT {
-                let next = Segment { sequence: start.sequence + accepted()? as u32, ..start };
+                let taken = read_bytes.load(Ordering::Relaxed) + accepted()? as u32;
+                let next = Segment { sequence: start.sequence + taken, ..start };
                 tun.write_all(&craft::tcp(from, to, next, &[0x5a; SEGMENT]))?;
             }
             Ok(COUNT)

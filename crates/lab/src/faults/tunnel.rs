@@ -5,15 +5,13 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use anyhow::{Context, Result};
-use dropsleuth_core::parse::procfs;
 use dropsleuth_core::report::Cause;
 
 use super::{Flows, tcp};
 use crate::flow::{Flow, SERVICE};
 use crate::site::Site;
 use crate::wait::PATIENCE;
-use crate::{Expected, Family, Port, traffic, wait_until};
+use crate::{Expected, Family, traffic, wait_until};
 
 const BYTES: usize = 40_000;
 
@@ -46,7 +44,7 @@ pub fn gro_merge(site: &mut Site) -> Flows {
     let listener = tcp::listen(&far.netns, far.at(SERVICE))?;
     let received = Arc::new(AtomicU64::new(0));
     let tally = received.clone();
-    let mut open = Vec::new();
+    let (mut open, mut before) = (Vec::new(), (0, 0));
     let send = Box::new(move || {
         let to = far.at(SERVICE);
         let mut client = near.netns.enter(|| Ok(TcpStream::connect_timeout(&to, PATIENCE)?))?;
@@ -64,18 +62,12 @@ pub fn gro_merge(site: &mut Site) -> Flows {
         let mut counts = (0, 0);
         wait_until("the tunnel is quiet", || {
             traffic::burst(&near.netns, 1, |_| Ok(()))?;
-            let now = (packets(&route.client, "tx_packets")?, packets(&far, "rx_packets")?);
+            let now = (route.client.counter("tx_packets")?, far.counter("rx_packets")?);
             Ok(std::mem::replace(&mut counts, now) == now)
         })?;
-        tally.store(counts.1, Ordering::Relaxed);
-        Ok(counts.0)
+        let before = std::mem::replace(&mut before, counts);
+        tally.store(counts.1 - before.1, Ordering::Relaxed);
+        Ok(counts.0 - before.0)
     });
     Ok(vec![Flow::new(expected, send, Box::new(move || Ok(received.load(Ordering::Relaxed))))])
-}
-
-fn packets(port: &Port, counter: &str) -> Result<u64> {
-    let devices = port.netns.read("/proc/thread-self/net/dev")?;
-    let mut devices = devices.lines().filter_map(|line| procfs::dev_line(line, ""));
-    let found = devices.find(|(name, _)| *name == port.device);
-    found.and_then(|(_, stats)| stats.get(counter)).context("a device has gone")
 }

@@ -1,13 +1,15 @@
 //! Loss at UDP sockets.
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use dropsleuth_core::report::Cause;
+use dropsleuth_linux::rig;
 use rustix::net::sockopt;
 
 use super::Flows;
-use crate::flow::{End, Flow, SERVICE, datagrams, nobody, queue_of, receiver};
+use crate::flow::{End, Flow, SERVICE, datagrams, datagrams_through, nobody, queue_of, receiver};
 use crate::site::Site;
 use crate::{Expected, Family, Link, Netns, Owner, Unsupported, traffic};
 
@@ -40,7 +42,33 @@ pub fn capped_buffer(site: &mut Site) -> Flows {
         bail!(Unsupported("net.core.rmem_max is so large that it caps no sane request".into()));
     }
     let send = datagrams(&netns, at, (granted / DATAGRAM) as u64 + 200, DATAGRAM)?;
-    Ok(vec![overflow(&netns, socket, send)?])
+    let expected = Expected::at_socket(Cause::UdpRcvbufOverflow, &netns, at);
+    let owner = Arc::new(Owner::of(&netns, socket)?);
+    let reader = owner.clone();
+    site.on_restart(move || {
+        Ok(sockopt::set_socket_recv_buffer_size(reader.borrow_file()?, REQUEST)?)
+    });
+    let expected = expected.owned_by(&owner);
+    Ok(vec![Flow::new(expected, send, Box::new(move || traffic::drain(owner.borrow_file()?)))])
+}
+
+/// Both ends use UDP offload, as QUIC does, so each counter ticks once for ten datagrams.
+pub fn merged_datagrams(site: &mut Site) -> Flows {
+    const MERGED: u64 = 10;
+    const SENDS: u64 = 60;
+    const SIZE: usize = 1000;
+    let Link { near, far } = site.link(Family::V4)?;
+    let to = far.at(SERVICE);
+    let (sender, socket) = (
+        traffic::udp_sender(&near.netns, to)?,
+        traffic::listen_udp_with_buffer(&far.netns, to, SMALL_BUFFER)?,
+    );
+    rig::set_udp_segment(&sender, SIZE as u16)?;
+    rig::accept_merged_udp(&socket)?;
+    let mut send = datagrams_through(&near.netns, sender, to, SENDS, MERGED as usize * SIZE);
+    let send = Box::new(move || Ok(send()? * MERGED));
+    let Flow { expected, send, mut receive } = overflow(&far.netns, socket, send)?;
+    Ok(vec![Flow { expected, send, receive: Box::new(move || Ok(receive()? * MERGED)) }])
 }
 
 pub fn no_listener(site: &mut Site, family: Family) -> Flows {

@@ -66,13 +66,19 @@ pub fn frame_sender(device: &str) -> io::Result<OwnedFd> {
 
 /// Makes the kernel cut each send into datagrams of `bytes`, which leave back to back.
 pub fn set_udp_segment(socket: &UdpSocket, bytes: u16) -> io::Result<()> {
-    let value = libc::c_int::from(bytes);
+    set_udp_option(socket, libc::UDP_SEGMENT, bytes.into())
+}
+
+/// Lets datagrams that arrive merged stay so, up to the reader.
+pub fn accept_merged_udp(socket: &UdpSocket) -> io::Result<()> {
+    set_udp_option(socket, libc::UDP_GRO, 1)
+}
+
+fn set_udp_option(socket: &UdpSocket, option: libc::c_int, value: libc::c_int) -> io::Result<()> {
     let (pointer, length) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the pointer and the length describe `value`, which outlives the call.
-    check(unsafe {
-        libc::setsockopt(socket.as_raw_fd(), libc::SOL_UDP, libc::UDP_SEGMENT, pointer, length)
-    })
-    .map(drop)
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_UDP, option, pointer, length) })
+        .map(drop)
 }
 
 fn index_of(device: &str) -> io::Result<i32> {
