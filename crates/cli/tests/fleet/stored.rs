@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use dropsleuth_agent::time;
+use dropsleuth_core::model::FRAME_COLUMN;
 use dropsleuth_core::report::{Cause, Report};
 
 use crate::servers::{Server, host, timeline_total};
@@ -86,6 +87,31 @@ fn simulate() -> Samples {
     let bursty = fleet.node("bursty");
     fleet.add(&bursty, drops, r#",device="eth0""#, steps(&[(0, 0), (30, 2000)]));
     fleet.add(&bursty, "node_softnet_dropped_total", r#",cpu="1""#, steps(&[(0, 9), (12, 34)]));
+    let rise = |by: u64| move |minute| Some(if minute < 30 { 5 } else { 5 + by });
+    for (name, bond, has_flags) in [("bonded", "uplink", true), ("flagless", "bond0", false)] {
+        let host = fleet.node(name);
+        for (device, by, flags) in
+            [(bond, 900, 0x1403), ("eth0", 500, 0x1803), ("eth1", 400, 0x1803)]
+        {
+            let device = format!(r#",device="{device}""#);
+            fleet.add(&host, "node_network_transmit_drop_total", &device, rise(by));
+            fleet.add(&host, "node_network_flags", &device, |_| has_flags.then_some(flags));
+        }
+        let master = format!(r#",master="{bond}""#);
+        fleet.add(&host, "node_bonding_slaves", &master, |_| has_flags.then_some(2));
+    }
+    let conntrack: [(&str, &[_]); 2] = [
+        ("invalid", &[("drop", 60), ("invalid", 60)]),
+        ("nat", &[("drop", 40), ("insert_failed", 40), ("found", 800)]),
+    ];
+    for (name, stats) in conntrack {
+        let host = fleet.node(name);
+        for (stat, by) in stats {
+            fleet.add(&host, &format!("node_nf_conntrack_stat_{stat}"), "", rise(*by));
+        }
+    }
+    let framed = fleet.node("framed");
+    fleet.add(&framed, "node_network_receive_frame_total", r#",device="eth0""#, rise(700));
     let (switch, port) = ("snmp/leaf-1", r#",ifIndex="7",ifName="Ethernet7""#);
     fleet.add(switch, "ifOutDiscards", port, steps(&[(0, (1 << 32) - 100), (22, 23)]));
     fleet.add(switch, "ifInErrors", port, steps(&[(0, 1000), (35, 1012)]));
@@ -105,7 +131,8 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
     let (json, report) = (outcome.json(), outcome.report());
     assert_eq!(outcome.stderr.lines().count(), 8, "{}", outcome.stderr);
     let udp = |packets| (Cause::UdpRcvbufOverflow, packets);
-    let expected: [(&str, &[_]); 9] = [
+    let unexplained = |packets| (Cause::UnexplainedDrop, packets);
+    let expected: [(&str, &[_]); 12] = [
         ("web-3:9742", &[(Cause::NicRingOverflow, 9000)]),
         ("restarted:9742", &[udp(507)]),
         ("first-burst:9742", &[udp(41)]),
@@ -117,6 +144,9 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
             "bursty:9100",
             &[(Cause::UnexplainedDrop, 1975), udp(300), (Cause::SoftnetBacklogFull, 25)],
         ),
+        ("bonded:9100", &[unexplained(500), unexplained(400), udp(300)]),
+        ("flagless:9100", &[unexplained(500), unexplained(400), udp(300)]),
+        ("nat:9100", &[udp(300), (Cause::NatPortExhaustion, 40)]),
         ("leaf-1", &[(Cause::QdiscDrop, 123), (Cause::PhysicalLinkErrors, 12)]),
     ];
     for (name, expected) in expected {
@@ -124,12 +154,15 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
         let total = expected.iter().map(|(_, packets)| packets).sum::<u64>();
         assert_eq!(timeline_total(host(&json, name)), total, "{name}");
     }
+    assert!(!report.findings.iter().any(|finding| finding.cause == Cause::ConntrackTableFull));
+    let framed = report.losses().find(|finding| finding.packets == Some(700)).unwrap();
+    assert!(framed.evidence[0].text.contains(FRAME_COLUMN), "{framed:?}");
     // The sample of minute 33 is the first of its series, 23.5 minutes into the window.
     assert_eq!(host(&json, "first-burst:9742")["timeline"][46], 41);
     assert_eq!(host(&json, "restarted:9742")["timeline"][59], 0);
     let missing = json["missing"].as_array().unwrap().iter().map(|it| it["host"].as_str().unwrap());
     assert_eq!(missing.collect::<Vec<_>>(), ["<u>never:9742", "died:9742"]);
-    assert_eq!(json["hosts"].as_array().unwrap().len(), 70);
+    assert_eq!(json["hosts"].as_array().unwrap().len(), 75);
     assert_eq!(
         json["patterns"][0]["summary"],
         "All 8 hosts that lose packets to nic-ring-overflow have driver ice and kernel 6.8.0; \

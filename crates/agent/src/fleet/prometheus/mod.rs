@@ -2,6 +2,7 @@
 
 mod agent;
 mod api;
+mod bonds;
 mod counters;
 mod node;
 mod switch;

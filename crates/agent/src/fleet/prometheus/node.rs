@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use dropsleuth_core::model::{
-    Conntrack, Counters, Device, Host, Namespace, Qdisc, Recording, Snapshot, SoftnetCpu, Source,
+    Conntrack, Counters, Device, FRAME_COLUMN, Host, Namespace, Qdisc, Recording, Snapshot,
+    SoftnetCpu, Source,
 };
 use dropsleuth_core::parse::text::kind_of;
 use dropsleuth_core::report::{Finding, Unchecked};
 
 use super::api::Server;
+use super::bonds;
 use super::targets::{Target, Targets};
 use crate::fleet::Window;
 
@@ -32,13 +34,15 @@ const METRICS: &[(&str, Kept)] = &[
     (RECEIVE_DROPS, Kept::Link("rx_dropped")),
     ("node_network_receive_errs_total", Kept::Link("rx_errors")),
     ("node_network_receive_fifo_total", Kept::Link("rx_fifo_errors")),
-    ("node_network_receive_frame_total", Kept::Link("rx_frame_errors")),
+    ("node_network_receive_frame_total", Kept::Link(FRAME_COLUMN)),
     ("node_network_transmit_drop_total", Kept::Link("tx_dropped")),
     ("node_network_transmit_errs_total", Kept::Link("tx_errors")),
     ("node_qdisc_drops_total", Kept::Qdisc("drops")),
     ("node_softnet_dropped_total", Kept::Softnet("dropped")),
     ("node_nf_conntrack_stat_drop", Kept::Conntrack("drop")),
     ("node_nf_conntrack_stat_insert_failed", Kept::Conntrack("insert_failed")),
+    ("node_nf_conntrack_stat_invalid", Kept::Conntrack("invalid")),
+    ("node_nf_conntrack_stat_found", Kept::Conntrack("found")),
     ("node_netstat_Udp_InErrors", Kept::Protocol("UdpInErrors")),
     ("node_netstat_Udp_NoPorts", Kept::Protocol("UdpNoPorts")),
     ("node_netstat_Udp_RcvbufErrors", Kept::Protocol("UdpRcvbufErrors")),
@@ -66,9 +70,10 @@ pub fn read_levels(server: &Server, targets: &mut Targets) -> Result<()> {
         ("limit", format!("{} {refusing}", peak("node_nf_conntrack_entries_limit"))),
         ("burst", format!("{most}-{least}>{changes}*{TRICKLE_PER_SCRAPE}")),
     ];
-    for series in server.parts(parts)? {
+    for series in server.parts(parts.into_iter().chain(bonds::queries(server)))? {
         if let Some(target) = targets.get_mut(&series.target()) {
             target.levels.insert(series.part().to_owned(), series.value());
+            target.bonds.learn(&series);
         }
     }
     Ok(())
@@ -134,6 +139,7 @@ fn snapshot(target: &Target, value: impl Fn(u64) -> u64) -> Snapshot {
         snapshot.sysctls.insert("net.netfilter.nf_conntrack_max".into(), limit.to_string());
     }
     namespace.devices = devices.into_values().collect();
+    target.bonds.take_out_ports(&mut namespace.devices);
     Snapshot { namespaces: vec![namespace], ..snapshot }
 }
 

@@ -6,6 +6,7 @@ use anyhow::Result;
 use dropsleuth_core::report::Unchecked;
 
 use super::api::{LOOKBACK_S, Series, Server, TargetKey};
+use super::bonds::Bonds;
 use super::counters::Rises;
 use super::{node, switch};
 use crate::fleet::{Host, Source};
@@ -17,6 +18,7 @@ pub struct Target {
     pub rises: Rises,
     /// Peaks and other figures that are no counters, by the name of their part.
     pub levels: BTreeMap<String, u64>,
+    pub bonds: Bonds,
     /// Its last `up` in the window.
     up: Option<bool>,
     is_current: bool,
