@@ -14,6 +14,7 @@ use dropsleuth_core::model::{
     Counters, Device, Firewall, LogLine, Machine, Name, Namespace, NetnsId, Snapshot, Socket,
     SocketKind, Tally, is_default,
 };
+use dropsleuth_core::rules::may_count_loss;
 use serde::{Deserialize, Serialize};
 
 pub use follower::Follower;
@@ -94,7 +95,7 @@ impl Entry {
     }
 
     fn is_troubled(&self) -> bool {
-        self.counters.values().any(shows_trouble)
+        self.counters.iter().any(|(group, rises)| shows_trouble(group, rises))
     }
 
     fn is_empty(&self) -> bool {
@@ -102,8 +103,9 @@ impl Entry {
     }
 }
 
-fn shows_trouble(rises: &Counters) -> bool {
-    rises.iter().any(|(name, rise)| rise > 0 && is_trouble(name))
+fn shows_trouble(group: &str, rises: &Counters) -> bool {
+    let is_bad = |name| is_trouble(name) || (group == parts::DRIVER && may_count_loss(name));
+    rises.iter().any(|(name, rise)| rise > 0 && is_bad(name))
 }
 
 /// Whether a counter is worth keeping by the second. The others are kept by the minute.
@@ -157,7 +159,7 @@ impl Activity {
             if entry.facts.is_none() {
                 let (kept, rest) =
                     std::mem::take(&mut entry.counters).into_iter().partition(|(group, rises)| {
-                        shows_trouble(rises) || (stays && !parts::is_bulky(group))
+                        shows_trouble(group, rises) || (stays && !parts::is_bulky(group))
                     });
                 (entry.counters, plain.counters) = (kept, rest);
             }

@@ -9,7 +9,7 @@ use super::{Entry, Facts, Netns, Thing};
 
 pub const LINK: &str = "link";
 pub const PROTOCOLS: &str = "protocols";
-const DRIVER: &str = "driver";
+pub const DRIVER: &str = "driver";
 const SOCKET: &str = "socket";
 const LISTS_KEPT: usize = 64;
 

@@ -30,6 +30,13 @@ pub fn losses<'a>(
     })
 }
 
+/// Whether the rules could take this counter of some driver for lost packets.
+pub fn may_count_loss(name: &str) -> bool {
+    let lower = name.to_lowercase();
+    BUFFER_WORDS.iter().chain(DROP_WORDS).any(|word| lower.contains(word))
+        || drivers::is_listed_as_loss(name)
+}
+
 /// Virtual devices use the same counters for bad tunnel headers, and bonds repeat their ports'.
 pub fn is_hardware(view: &View, spot: Spot) -> bool {
     view.device(spot).is_some_and(|device| device.facts.kind.is_none())
