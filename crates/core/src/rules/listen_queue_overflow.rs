@@ -28,6 +28,8 @@ const COOKIES: &str = "net.ipv4.tcp_syncookies";
 const HALF_OPEN_DROPS: &str = "TcpExtTCPReqQFullDrop";
 const SIGNATURE: Signature = Signature {
     sites: &[Site::reason("TCP_LISTEN_OVERFLOW")],
+    // The answer to a SYN cookie, for which no socket was made.
+    shared_sites: &[Site::reason("NO_SOCKET").at("cookie_v*_check")],
     counters: &[Protocol("TcpExtListenOverflows"), Protocol(HALF_OPEN_DROPS)],
     ..Signature::NONE
 };
@@ -147,6 +149,14 @@ fn lengthen(view: &View, share: &Share, finding: &mut Finding) {
 fn cases() -> Cases {
     Cases {
         fire: vec![
+            (
+                Scene::traced().protocol("TcpExtListenOverflows", 18).drops(
+                    "NO_SOCKET",
+                    "cookie_v4_check",
+                    7,
+                ),
+                Some(18),
+            ),
             (
                 Scene::counters()
                     .protocol("TcpExtListenOverflows", 18)
