@@ -69,7 +69,12 @@ rm -f /root/.dockerenv /root/etc/fstab
 units=/root/run/systemd/system
 mkdir -p $units
 printf '[Service]\nExecStart=/run/busybox sh /run/run-job\n' >$units/job.service
-for slow in ldconfig systemd-timesyncd systemd-tmpfiles-setup systemd-sysusers systemd-binfmt; do
-    ln -s /dev/null $units/$slow.service
+# The rest of a boot is slow, and would bring the host's own settings, modules and timers.
+for unit in /root/lib/systemd/system/sysinit.target.wants/* /root/etc/systemd/system/sysinit.target.wants/* \
+    timers.target paths.target; do
+    case ${unit##*/} in
+    systemd-journald.service | '*') ;;
+    *) ln -sf /dev/null "$units/${unit##*/}" ;;
+    esac
 done
 exec switch_root /root /lib/systemd/systemd --unit=job.service
