@@ -25,7 +25,7 @@ serve() {
     servers+=($!)
 }
 trap 'kill "${servers[@]}"; rm -rf "$scratch"' EXIT
-export DROPSLEUTH_TOKEN=benchmark
+export DROPSLEUTH_TOKEN=benchmark-token
 serve "$dropsleuth" probe serve --listen $server:7007
 serve sockperf server --tcp -i $server -p 7008
 serve iperf3 --server --bind $server --port 7009

@@ -1,6 +1,10 @@
 # Build the image (see Dockerfile), put its name below, then:
 #   kubectl apply -f daemonset.yaml
-#   kubectl -n dropsleuth create secret generic dropsleuth --from-literal=token="$(openssl rand -hex 32)"
+#   openssl req -x509 -newkey rsa:3072 -nodes -days 730 -subj /CN=dropsleuth -out cert.pem -keyout key.pem \
+#     -addext subjectAltName=DNS:dropsleuth -addext basicConstraints=critical,CA:FALSE
+#   (umask 077; openssl rand -hex 32 >token)
+#   kubectl -n dropsleuth create secret generic dropsleuth --from-file=token --from-file=cert.pem --from-file=key.pem
+# Prometheus needs token and cert.pem: see scrape.yml.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -29,7 +33,8 @@ spec:
       containers:
         - name: agent
           image: dropsleuth:0.1.0
-          args: [agent, --listen, "0.0.0.0:9742", --token-file, /etc/dropsleuth/token]
+          args: [agent, --listen, "0.0.0.0:9742", --token-file, /etc/dropsleuth/token,
+                 --tls-cert, /etc/dropsleuth/cert.pem, --tls-key, /etc/dropsleuth/key.pem]
           ports:
             - {name: metrics, containerPort: 9742}
           readinessProbe:
@@ -42,7 +47,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: # ../dropsleuth.service says what each is for
               drop: [ALL]
-              add: [SYS_ADMIN, NET_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG]
+              # SYS_RESOURCE lifts the limit on locked memory, which BPF maps are before Linux 5.11.
+              add: [SYS_ADMIN, NET_ADMIN, SYS_PTRACE, DAC_READ_SEARCH, SYSLOG, SYS_RESOURCE]
             # The default profiles forbid looking at other containers' processes.
             appArmorProfile: {type: Unconfined} # Kubernetes 1.30 or later
             seLinuxOptions: {type: spc_t}

@@ -17,6 +17,13 @@ tests:
       - {series: 'dropsleuth_ticks_total{instance="near"}', values: 0+60x20 0+60x10}
       - {series: 'dropsleuth_recorder_writable{instance="bad"}', values: 0x30}
       - {series: 'dropsleuth_recorder_writable{instance="near"}', values: 1x25 0x5}
+      - {series: 'dropsleuth_tracing{instance="bad"}', values: 1x10 0x20}
+      - {series: 'dropsleuth_tracing_wanted{instance="bad"}', values: 1x30}
+      - {series: 'dropsleuth_tracing{instance="near"}', values: 0x30}
+      - {series: 'dropsleuth_tracing_wanted{instance="near"}', values: 0x30}
+      - {series: 'dropsleuth_notification_failures_total{instance="bad"}', values: 0x27 6 7 8}
+      - {series: 'dropsleuth_notification_failures_total{instance="near"}', values: 0x27 2x2}
+      - {series: 'dropsleuth_notifications_lost_total{instance="near"}', values: 0x30}
       - {series: 'ifInErrors{instance="bad"}', values: 0+5x30}
       - {series: 'ifInErrors{instance="near"}', values: 0x22 900x8}
       - {series: 'ifOutDiscards{instance="bad"}', values: 0+2000x30}
@@ -32,6 +39,8 @@ tests:
           - {labels: '{alertname="DropsleuthAgentMissing",instance="bad"}', value: 1}
           - {labels: '{alertname="DropsleuthAgentStuck",instance="bad"}', value: 1}
           - {labels: '{alertname="DropsleuthNotRecording",instance="bad"}', value: 1}
+          - {labels: '{alertname="DropsleuthNotTracing",instance="bad"}', value: 1}
+          - {labels: '{alertname="DropsleuthNotificationsFailing",instance="bad"}', value: 1}
           - {labels: '{alertname="SwitchPortErrors",instance="bad"}', value: 1}
           - {labels: '{alertname="SwitchPortDiscards",instance="bad"}', value: 1}
     alert_rule_test:

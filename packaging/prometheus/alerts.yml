@@ -40,6 +40,22 @@ groups:
         annotations:
           summary: "The agent at {{ $labels.instance }} cannot write its flight record"
 
+      - alert: DropsleuthNotTracing
+        expr: dropsleuth_tracing == 0 unless dropsleuth_tracing_wanted == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent at {{ $labels.instance }} cannot trace, so some loss goes unseen; its log says why"
+
+      # Over five tries take half a minute: more than a receiver's hiccup.
+      - alert: DropsleuthNotificationsFailing
+        expr: |
+          increase(dropsleuth_notification_failures_total[15m]) > 5
+            or increase(dropsleuth_notifications_lost_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent at {{ $labels.instance }} cannot deliver incidents to its webhook or Alertmanager"
+
   - name: dropsleuth-switches
     rules:
       - alert: SwitchPortErrors

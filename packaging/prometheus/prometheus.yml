@@ -3,6 +3,9 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: dropsleuth
+    scheme: https
+    tls_config:
+      ca_file: /etc/prometheus/dropsleuth-ca.pem
     authorization:
       credentials_file: /etc/prometheus/dropsleuth-token
     static_configs:

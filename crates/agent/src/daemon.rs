@@ -9,6 +9,7 @@ use std::{fs, io, thread};
 use anyhow::{Result, ensure};
 use dropsleuth_core::changes::SettingChange;
 use dropsleuth_core::model::{Recording, Snapshot};
+use dropsleuth_linux::clock::Clock;
 use dropsleuth_linux::collect::Depth;
 use dropsleuth_linux::watch::{Sampler, WatchOptions};
 
@@ -20,11 +21,10 @@ use crate::incidents::{Detector, Incident, Step};
 use crate::meter::{Losses, Meter};
 use crate::metrics::{Gauges, Metrics};
 use crate::notify::Notifier;
-use crate::recorder::{Opening, Record, Recorder, Unwritten};
+use crate::recorder::{Opening, Record, Recorder, Unwritten, folder};
 use crate::routes::Routes;
 use crate::time::{self, MINUTE, SECOND};
 
-const BASELINES: &str = "baselines-v1.json";
 /// Settings are read afresh when an incident begins, but no more often than this.
 const FULL_READING_EVERY: u64 = 30 * SECOND;
 /// How soon a request to stop is seen.
@@ -54,16 +54,25 @@ pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Watches until `stop` is set. Requests are answered only once every drop will be counted.
 pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {
+    let is_loopback = config.listen.ip().to_canonical().is_loopback();
     ensure!(
-        config.listen.ip().to_canonical().is_loopback() || hooks.is_token.is_some(),
-        "listening on {} needs a token: set DROPSLEUTH_TOKEN or give --token-file",
+        is_loopback || hooks.is_token.is_some(),
+        "listening on {} needs a token and TLS: give --token-file, --tls-cert and --tls-key",
+        config.listen
+    );
+    ensure!(
+        is_loopback || config.tls.is_some(),
+        "listening on {} needs TLS, or the token would cross the network in clear: \
+         give --tls-cert and --tls-key",
         config.listen
     );
     dropsleuth_linux::memory::share_one_heap();
     let mut sampler =
         Sampler::new(&WatchOptions { netns: config.netns.clone(), trace: config.trace })?;
-    let recorder = Recorder::open(&config.state_dir, config.recorder)?;
-    let server = Server::bind(config.listen, config.tls.as_ref())?;
+    let recorder = Recorder::open(&config.state_dir, config.recorder, Clock::present())?;
+    let server = Server::bind(config.listen, config.tls.as_ref(), hooks.warn)?;
+    let mut clock = Clock::present().or_same(recorder.clock);
+    sampler.set_clock(clock);
     let first = sampler.snapshot(Depth::Full);
     ensure!(!first.namespaces.is_empty(), "no namespace could be read; run it with sudo");
     let mut blank = sampler.blank_recording();
@@ -72,14 +81,14 @@ pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {
     if let Some(needs) = blank.tracing_needs.as_ref().filter(|_| config.trace) {
         (hooks.warn)(&format!("using counters only; some drops go unseen without {needs}"));
     }
-    let mut agent = Agent::new(config, &hooks, recorder, blank, first)?;
+    let mut agent = Agent::new(config, &hooks, recorder, blank, clock, first)?;
     (hooks.inform)(&format!(
         "watching; serving {}; recording to {}",
         server.url()?,
         config.state_dir.display()
     ));
     let (live, folder) = (agent.live.clone(), config.state_dir.clone());
-    let routes = Routes { live, folder, hooks, reading: Mutex::default() };
+    let routes = Routes { live, folder, hooks, is_loopback, reading: Mutex::default() };
     thread::Builder::new()
         .name("accept".into())
         .spawn(|| server.serve(move |it| routes.answer(it)))?;
@@ -93,7 +102,10 @@ pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {
             continue;
         }
         let began = Instant::now();
-        agent.tick(sampler.snapshot(agent.depth));
+        clock = Clock::present().or_same(clock);
+        sampler.set_clock(clock);
+        // NICs are not asked in every tick, and there will be no later one.
+        agent.tick(clock, sampler.snapshot(if is_last { Depth::Full } else { agent.depth }));
         if is_last {
             agent.finish();
             return Ok(());
@@ -130,8 +142,9 @@ impl Agent {
     pub fn new(
         config: &Config,
         hooks: &Hooks,
-        recorder: Recorder,
+        mut recorder: Recorder,
         blank: Recording,
+        clock: Clock,
         first: Snapshot,
     ) -> Result<Self> {
         let now_us = first.time_us.unwrap_or_else(time::now);
@@ -141,13 +154,16 @@ impl Agent {
             now.add(follower.inventory());
             dropsleuth_core::changes::between(&before, &now.recording(&blank, Span::default()))
         });
-        let baselines = config.state_dir.join(BASELINES);
+        let baselines = config.state_dir.join(folder::BASELINES);
         let detector = fs::read(&baselines).ok().and_then(|saved| {
             let damaged =
                 |_| (hooks.warn)(&format!("{} is damaged; learning anew", baselines.display()));
             serde_json::from_slice(&saved).map_err(damaged).ok()
         });
-        let mut metrics = Metrics::new(blank.clone(), now_us);
+        let mut detector: Detector = detector.unwrap_or_default();
+        let step = recorder.set_clock(clock);
+        detector.shift(step);
+        let mut metrics = Metrics::new(blank.clone(), config.trace, now_us);
         metrics.note_drivers(&follower);
         let host = blank.host.name.clone().unwrap_or_default();
         let mut agent = Self {
@@ -155,7 +171,7 @@ impl Agent {
             meter: Meter::new(blank.clone(), config.ignore.clone()),
             recorder,
             opening: Opening { recording: blank, ignored: config.ignore.clone() },
-            detector: detector.unwrap_or_default(),
+            detector,
             min_packets: config.incidents.min_packets.max(1),
             baselines,
             notifier: Notifier::start(&config.incidents, host, hooks.warn)?,
@@ -172,10 +188,31 @@ impl Agent {
         };
         let opened = agent.recorder.turn(now_us, &agent.opening, &agent.follower);
         agent.publish(opened, 0);
+        // Saved baselines are by the clock of the newest segment.
+        if step != 0 {
+            agent.save_baselines();
+        }
         Ok(agent)
     }
 
-    pub fn tick(&mut self, snapshot: Snapshot) {
+    /// Moves every time that is held, so that no span between two of them changes.
+    fn follow_clock(&mut self, clock: Clock) {
+        let step = self.recorder.set_clock(clock);
+        if step == 0 {
+            return;
+        }
+        time::shift([&mut self.last_us, &mut self.last_full_us, &mut self.last_chores_us], step);
+        self.unannounced.iter_mut().for_each(|incident| incident.shift(step));
+        self.meter.shift(step);
+        self.detector.shift(step);
+        lock(&self.live.metrics).shift(step);
+        self.save_baselines();
+        (self.inform)(&format!("the clock was set {}", time::step(step)));
+    }
+
+    /// `snapshot` is dated by `clock`.
+    pub fn tick(&mut self, clock: Clock, snapshot: Snapshot) {
+        self.follow_clock(clock);
         let (end_us, took_us) = (snapshot.time_us.unwrap_or_else(time::now), snapshot.took_us);
         let start_us = std::mem::replace(&mut self.last_us, end_us).min(end_us.saturating_sub(1));
         let (mut activity, mut changes) = self.follower.advance(snapshot);
@@ -249,12 +286,9 @@ impl Agent {
 
     /// If the disk refuses, the recorder says so.
     fn save_baselines(&self) {
-        let draft = self.baselines.with_extension("new");
-        let save = || -> io::Result<()> {
-            fs::write(&draft, serde_json::to_vec(&self.detector)?)?;
-            fs::rename(&draft, &self.baselines)
-        };
-        let _ = save().or_else(|_| fs::remove_file(&draft));
+        if let Ok(bytes) = serde_json::to_vec(&self.detector) {
+            let _ = folder::replace(&self.baselines, &bytes);
+        }
     }
 
     fn publish(&mut self, written: io::Result<()>, reading_us: u64) {
@@ -275,7 +309,8 @@ impl Agent {
             reading_us,
             recorder_bytes: self.recorder.bytes_on_disk(),
             is_recording: self.is_recording,
-            notification_failures: self.notifier.failures(),
+            notification_failures: self.notifier.failed_tries(),
+            notifications_lost: self.notifier.lost_messages(),
             ..Gauges::default()
         };
         for incident in self.detector.ongoing() {

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::activity::{Activity, Follower, Span, Totals};
-use crate::time::{MINUTE, SECOND};
+use crate::time::{self, MINUTE, SECOND};
 
 const LONGEST_WINDOW: u64 = MINUTE;
 /// Rules need a few seconds to tell a harmless trickle from a drop that nothing explains.
@@ -30,7 +30,14 @@ pub struct Site {
 impl Site {
     pub fn of(finding: &Finding) -> Self {
         let place = &finding.place;
-        Self { cause: finding.cause, netns: place.netns.clone(), device: place.device.clone() }
+        Self::new(finding.cause, place.netns.clone(), place.device.clone())
+    }
+
+    /// Only some of what a TCP socket refuses is traced, and so has a device; it is all one fault.
+    pub fn new(cause: Cause, netns: Option<String>, device: Option<String>) -> Self {
+        use Cause::{ListenQueueOverflow, TcpMemoryPressure, TcpRcvbufOverflow};
+        let is_tcp = matches!(cause, ListenQueueOverflow | TcpRcvbufOverflow | TcpMemoryPressure);
+        Self { cause, netns, device: device.filter(|_| !is_tcp) }
     }
 
     /// `eth0 in netns web`; `the host` when neither is known.
@@ -76,6 +83,11 @@ pub struct Meter {
 impl Meter {
     pub fn new(blank: Recording, ignored: Vec<Cause>) -> Self {
         Self { blank, ignored, window: None }
+    }
+
+    /// Follows a clock that was set ahead by `step`.
+    pub fn shift(&mut self, step: i64) {
+        time::shift(self.window.as_mut().map(|window| &mut window.start_us), step);
     }
 
     pub fn read(&mut self, tick: Span, activity: &Activity, follower: &Follower) -> Losses {

@@ -38,6 +38,7 @@ pub struct Gauges {
     pub recorder_bytes: u64,
     pub is_recording: bool,
     pub notification_failures: u64,
+    pub notifications_lost: u64,
     pub ongoing: BTreeMap<Cause, u64>,
 }
 
@@ -45,6 +46,7 @@ pub struct Gauges {
 pub struct Metrics {
     pub gauges: Gauges,
     blank: Recording,
+    wants_tracing: bool,
     drivers: String,
     started_us: u64,
     ticks: u64,
@@ -60,8 +62,14 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(blank: Recording, started_us: u64) -> Self {
-        Self { blank, started_us, ..Self::default() }
+    pub fn new(blank: Recording, wants_tracing: bool, started_us: u64) -> Self {
+        Self { blank, wants_tracing, started_us, ..Self::default() }
+    }
+
+    /// Follows a clock that was set ahead by `step`.
+    pub fn shift(&mut self, step: i64) {
+        let losses = self.sites.values_mut().map(|series| &mut series.last_loss_us);
+        time::shift(losses.chain([&mut self.started_us]), step);
     }
 
     /// Those of hardware; on a host or in namespaces with none, those of the virtual devices.
@@ -156,6 +164,10 @@ impl Metrics {
         for (cause, open) in &self.gauges.ongoing {
             out.sample("ongoing_incidents", &[("cause", cause.name())], open);
         }
+        let [failures, lost] = [self.gauges.notification_failures, self.gauges.notifications_lost]
+            .map(|count| if seen > 0 { count } else { 0 });
+        out.single("notification_failures_total", "Failed tries to send an incident.", failures);
+        out.single("notifications_lost_total", "Notifications given up undelivered.", lost);
         self.render_agent(&mut out);
         out.0
     }
@@ -189,6 +201,7 @@ impl Metrics {
             "Whether drops are traced, and not only counted.",
             u8::from(self.blank.tracing.is_some()),
         );
+        out.single("tracing_wanted", "Whether it is told to trace.", u8::from(self.wants_tracing));
         out.single(
             "trace_misses_total",
             "Freed buffers for which the kernel skipped the trace.",
@@ -218,11 +231,6 @@ impl Metrics {
             u8::from(gauges.is_recording),
         );
         out.single("recorder_size_bytes", "The size of the flight record.", gauges.recorder_bytes);
-        out.single(
-            "notification_failures_total",
-            "Failed tries to send an incident.",
-            gauges.notification_failures,
-        );
         out.single("start_time_seconds", "When the agent started.", time::seconds(self.started_us));
         let cpu = clock_gettime(ClockId::ProcessCPUTime);
         let cpu = cpu.tv_sec as f64 + cpu.tv_nsec as f64 / 1e9;

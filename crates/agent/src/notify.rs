@@ -31,7 +31,13 @@ pub struct Notifier {
     host: String,
     queues: Vec<(Format, SyncSender<Value>)>,
     /// Each thread holds a reference for as long as it runs.
-    failures: Arc<AtomicU64>,
+    failures: Arc<Failures>,
+}
+
+#[derive(Default)]
+struct Failures {
+    tries: AtomicU64,
+    messages: AtomicU64,
 }
 
 impl Notifier {
@@ -59,9 +65,12 @@ impl Notifier {
             std::thread::Builder::new().name("notify".into()).spawn(move || {
                 deliver(&receiver, |message, tries| {
                     let Err(error) = client.post_json(&url, message) else { return true };
-                    failures.fetch_add(1, Ordering::Relaxed);
+                    failures.tries.fetch_add(1, Ordering::Relaxed);
                     if tries == 0 {
                         warn(&format!("cannot notify the {name}, and will try again: {error:#}"));
+                    } else if tries + 1 == MOST_TRIES {
+                        failures.messages.fetch_add(1, Ordering::Relaxed);
+                        warn(&format!("gave up a notification to the {name}: {error:#}"));
                     }
                     false
                 });
@@ -120,7 +129,8 @@ impl Notifier {
     fn send(&self, format: Format, message: Value) {
         for (_, queue) in self.queues.iter().filter(|(own, _)| *own == format) {
             if queue.try_send(message.clone()).is_err() {
-                self.failures.fetch_add(1, Ordering::Relaxed);
+                self.failures.tries.fetch_add(1, Ordering::Relaxed);
+                self.failures.messages.fetch_add(1, Ordering::Relaxed);
             }
         }
     }
@@ -134,8 +144,13 @@ impl Notifier {
         }
     }
 
-    pub fn failures(&self) -> u64 {
-        self.failures.load(Ordering::Relaxed)
+    pub fn failed_tries(&self) -> u64 {
+        self.failures.tries.load(Ordering::Relaxed)
+    }
+
+    /// Those that had all their tries, or found the queue full.
+    pub fn lost_messages(&self) -> u64 {
+        self.failures.messages.load(Ordering::Relaxed)
     }
 }
 

@@ -4,11 +4,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use dropsleuth_linux::caller;
+use dropsleuth_linux::clock::Clock;
 use ureq::http::StatusCode;
 use ureq::http::uri::Authority;
 
 use crate::daemon::{Hooks, Live, lock};
 use crate::history::{self, Query, Replayed};
+use crate::http::client;
 use crate::http::server::{Request, Response};
 use crate::time::{self, HOUR, Moment};
 
@@ -16,6 +19,8 @@ pub struct Routes {
     pub live: Arc<Live>,
     pub folder: PathBuf,
     pub hooks: Hooks,
+    /// Whether it listens on nothing but loopback.
+    pub is_loopback: bool,
     /// Windows are read one at a time, so that memory stays bounded.
     pub reading: Mutex<()>,
 }
@@ -27,7 +32,7 @@ impl Routes {
         }
         match request.path.as_str() {
             "/metrics" => {
-                let scraper = is_scraper(request).then_some(request.peer);
+                let scraper = is_scraper(request).then_some(request.ends.peer.ip());
                 let page = lock(&self.live.metrics).render(scraper);
                 Response::ok("text/plain; version=0.0.4; charset=utf-8", page)
             }
@@ -57,16 +62,26 @@ impl Routes {
     }
 
     fn refusal(&self, request: &Request) -> Option<Response> {
+        // A web page can point its own name at loopback, and would then read as a local user.
+        let is_local = |host: &str| {
+            host.parse::<Authority>().is_ok_and(|host| client::is_loopback(host.host()))
+        };
+        let is_local = self.is_loopback && request.header("host").is_none_or(is_local);
+        if is_local && request.path == "/metrics" {
+            return None;
+        }
         let Some(is_token) = &self.hooks.is_token else {
-            // A web page can point its own name at loopback, and would then read as a local user.
-            let is_local = |host: &str| {
-                host.parse::<Authority>()
-                    .is_ok_and(|host| crate::http::client::is_loopback(host.host()))
+            let reason = match is_local {
+                true if is_from_owner(request) => return None,
+                true => {
+                    "without a token, only root and the agent's own user may read its record: \
+                    ask with sudo, or give the agent a token with --token-file"
+                }
+                false => {
+                    "without a token, the agent answers only as localhost or a loopback address"
+                }
             };
-            let reason =
-                "without a token, the agent answers only as localhost or a loopback address";
-            return (!request.header("host").is_none_or(is_local))
-                .then(|| Response::refusal(StatusCode::FORBIDDEN, reason));
+            return Some(Response::refusal(StatusCode::FORBIDDEN, reason));
         };
         let offered = request.header("authorization").and_then(offered_token);
         (!offered.is_some_and(|offered| is_token(&offered))).then(|| {
@@ -94,10 +109,18 @@ impl Routes {
         };
         let _turn = lock(&self.reading);
         let unwritten = lock(&self.live.unwritten).clone();
-        history::replay(&self.folder, query, unwritten).and_then(show).unwrap_or_else(|error| {
-            Response::refusal(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
-        })
+        history::replay(&self.folder, query, Clock::present(), unwritten)
+            .and_then(show)
+            .unwrap_or_else(|error| {
+                Response::refusal(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}"))
+            })
     }
+}
+
+/// Whether the caller could read the state folder anyway.
+fn is_from_owner(request: &Request) -> bool {
+    let user = caller::user(request.ends.peer, request.ends.local);
+    user.is_some_and(|user| user == 0 || user == rustix::process::geteuid().as_raw())
 }
 
 /// A bearer token, or the password that a browser asked its user for.

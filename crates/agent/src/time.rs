@@ -28,6 +28,18 @@ pub fn from_seconds(seconds: f64) -> u64 {
     (seconds * 1e6).round() as u64
 }
 
+/// Moves times along with a clock that was set ahead by `step`.
+pub fn shift<'a>(times: impl IntoIterator<Item = &'a mut u64>, step: i64) {
+    times.into_iter().for_each(|time| *time = time.saturating_add_signed(step));
+}
+
+/// [`shift`] for times in seconds.
+pub fn shift_seconds<'a>(times: impl IntoIterator<Item = &'a mut f64>, step: i64) {
+    for time in times {
+        *time = seconds(from_seconds(*time).saturating_add_signed(step));
+    }
+}
+
 /// `2026-03-01T14:05:09Z`.
 pub fn rfc3339(time: u64) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_micros(time.min(LAST));
@@ -43,6 +55,11 @@ pub fn readable(time: u64) -> String {
 pub fn span(micros: u64) -> String {
     let rounded = Duration::from_secs((micros.saturating_add(SECOND / 2) / SECOND).max(1));
     humantime::format_duration(rounded).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+/// `back by 2h`.
+pub fn step(step: i64) -> String {
+    format!("{} by {}", if step < 0 { "back" } else { "forward" }, span(step.unsigned_abs()))
 }
 
 /// One end of a window.

@@ -2,13 +2,16 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
 use anyhow::{Context, Result, bail, ensure};
+use dropsleuth_core::text::shell_word;
 use subtle::ConstantTimeEq;
 
 const VARIABLE: &str = "DROPSLEUTH_TOKEN";
+const SHORTEST: usize = 12;
 const LONGEST: usize = 4096;
 
 #[derive(clap::Args, Default)]
@@ -33,9 +36,16 @@ impl TokenArgs {
 }
 
 fn read(path: &Path) -> Result<Token> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(LONGEST as u64 + 1).read_to_end(&mut bytes)?;
-    Token::parse(&bytes)?.context("it is empty")
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    let found = file.metadata()?;
+    file.take(LONGEST as u64 + 1).read_to_end(&mut bytes)?;
+    let token = Token::parse(&bytes)?.context("it is empty")?;
+    ensure!(
+        !found.is_file() || found.permissions().mode() & 0o066 == 0,
+        "other users can read or change it; run: chmod 600 {}",
+        shell_word(&path.to_string_lossy())
+    );
+    Ok(token)
 }
 
 /// One line of text without control characters. It has no `Display`, and `Debug` hides it.
@@ -48,6 +58,10 @@ impl Token {
         let Ok(text) = str::from_utf8(bytes) else { bail!("it is not UTF-8 text") };
         let text = text.trim_start_matches('\u{feff}').trim();
         ensure!(!text.contains(char::is_control), "a token is one line of plain text");
+        ensure!(
+            text.is_empty() || text.chars().count() >= SHORTEST,
+            "it is too short: a token needs {SHORTEST} characters; `openssl rand -hex 16` makes one"
+        );
         Ok((!text.is_empty()).then(|| Self(text.to_owned())))
     }
 
@@ -74,11 +88,13 @@ mod tests {
 
     #[test]
     fn a_token_saved_by_any_editor_is_the_same() {
-        for saved in ["s3cret", "s3cret\n", "\u{feff}s3cret\r\n\r\n", "\n  s3cret \t"] {
+        for saved in ["s3cret-s3cret", "\u{feff}s3cret-s3cret\r\n\r\n", "\n  s3cret-s3cret \t"] {
             let token = Token::parse(saved.as_bytes()).unwrap().unwrap();
-            assert_eq!(token.expose(), "s3cret");
-            assert!(token.matches(b"s3cret"));
-            assert!(!token.matches(b"s3cre") && !token.matches(b"S3cret") && !token.matches(b""));
+            assert_eq!(token.expose(), "s3cret-s3cret");
+            assert!(token.matches(b"s3cret-s3cret"));
+            assert!(
+                ![&b"s3cret-s3cre"[..], b"S3cret-s3cret", b""].iter().any(|it| token.matches(it))
+            );
             assert!(!format!("{token:?}").contains("s3cret"));
         }
     }
@@ -86,8 +102,20 @@ mod tests {
     #[test]
     fn a_bad_token_is_refused_without_being_shown() {
         assert!(Token::parse(b" \r\n").unwrap().is_none());
-        for bad in [b"s3cret\nmore".as_slice(), b"s3cret\xff", &b"s3cret".repeat(1000)] {
+        for bad in
+            [b"s3cret\nand more".as_slice(), b"s3cret", b"s3cret\xff", &b"s3cret".repeat(1000)]
+        {
             assert!(!Token::parse(bad).unwrap_err().to_string().contains("s3cret"));
+        }
+    }
+
+    #[test]
+    fn a_file_must_be_its_owners_alone() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "s3cret-s3cret").unwrap();
+        for (mode, is_taken) in [(0o600, true), (0o400, true), (0o640, false), (0o604, false)] {
+            file.as_file().set_permissions(PermissionsExt::from_mode(mode)).unwrap();
+            assert_eq!(read(file.path()).is_ok(), is_taken, "{mode:o}");
         }
     }
 }

@@ -45,7 +45,9 @@ fn refused_within(gigabytes: u32, line: &str, input: Input, words: &str) {
     let script =
         format!(r#"ulimit -v {gigabytes}000000; exec "$0" {}"#, line.replace("FILE", r#""$1""#));
     let mut capped = Command::new("sh");
-    capped.args(["-c", &script, support::BINARY, &path]).env("DROPSLEUTH_TOKEN", "secret");
+    capped
+        .args(["-c", &script, support::BINARY, &path])
+        .env("DROPSLEUTH_TOKEN", "the tests' token");
     Outcome::of(&mut capped).expect_refusal(words);
 }
 

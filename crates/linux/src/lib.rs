@@ -2,7 +2,9 @@
 
 pub mod apply;
 pub mod branch;
+pub mod caller;
 pub mod capture;
+pub mod clock;
 pub mod collect;
 pub mod memory;
 pub mod netlink;

@@ -7,6 +7,7 @@ use dropsleuth_core::model::{
     Device, DropSite, NetnsId, Process, Recording, Snapshot, Socket, Tally,
 };
 
+use crate::clock::Clock;
 use crate::collect::{Collector, Depth};
 use crate::trace::{TraceOptions, Tracer};
 
@@ -63,6 +64,11 @@ impl Sampler {
             tracing_needs: self.tracer.as_ref().err().cloned(),
             ..Recording::default()
         }
+    }
+
+    /// See [`Collector::set_clock`].
+    pub fn set_clock(&mut self, clock: Clock) {
+        self.collector.set_clock(clock);
     }
 
     /// Waits for up to `timeout`, noting who owns the queues that begin to drop.

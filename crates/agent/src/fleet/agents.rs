@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use dropsleuth_core::report::Cause;
 
 use super::list::Entry;
-use super::{Fleet, Host, Source, Window, without_password};
+use super::{Fleet, Host, Source, Window};
 use crate::history::{self, History};
 use crate::http::client::Client;
 use crate::time::{self, Moment, SECOND};
@@ -23,10 +23,9 @@ pub fn ask(
     ignored: &[Cause],
 ) -> Fleet {
     let visit = |entry: &Entry| {
-        let url = without_password(&entry.url);
         let mut host = Host {
             host: entry.name.clone().unwrap_or_default(),
-            address: url.trim_start_matches("http://").to_owned(),
+            address: entry.address.clone(),
             source: Source::Agent,
             traits: entry.labels.iter().cloned().collect(),
             ..Host::default()
@@ -60,6 +59,7 @@ fn take(host: &mut Host, history: History, window: Window, ignored: &[Cause]) ->
     let coverage = history.report.coverage.unwrap_or_default();
     host.learn("kernel", &coverage.kernel.unwrap_or_default());
     host.hostname = coverage.host;
+    host.reason = history.report.inconclusive;
     (host.findings, host.unchecked) = (history.report.findings, history.report.unchecked);
     Ok(())
 }

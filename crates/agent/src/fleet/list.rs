@@ -5,9 +5,9 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use dropsleuth_core::parse::clean;
 
-use super::Trait;
+use super::{Trait, without_password};
 use crate::config::DEFAULT_PORT;
-use crate::http::client::base_url;
+use crate::http::client::ClientOptions;
 
 /// Beyond this, Prometheus is the way.
 const MOST_AGENTS: usize = 2000;
@@ -16,16 +16,18 @@ const MOST_AGENTS: usize = 2000;
 pub struct Entry {
     pub name: Option<String>,
     pub url: String,
+    /// For showing: without a password, and without a scheme that goes without saying.
+    pub address: String,
     pub labels: Vec<Trait>,
 }
 
 /// An agent that is listed twice is taken once.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
+pub fn parse(bytes: &[u8], options: &ClientOptions) -> Result<Vec<Entry>> {
     let text = clean::decode(bytes).context("it is not text")?;
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let (mut entries, mut seen) = (Vec::new(), HashSet::new());
     for (index, line) in text.split(['\n', '\r']).enumerate() {
-        let entry = entry(line).with_context(|| format!("line {}", index + 1))?;
+        let entry = entry(line, options).with_context(|| format!("line {}", index + 1))?;
         entries.extend(entry.filter(|entry| seen.insert(entry.url.to_lowercase())));
         ensure!(
             entries.len() <= MOST_AGENTS,
@@ -36,7 +38,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn entry(line: &str) -> Result<Option<Entry>> {
+fn entry(line: &str, options: &ClientOptions) -> Result<Option<Entry>> {
     let line = line.split('#').next().unwrap_or_default();
     let words = line.split(|c: char| c.is_whitespace() || c == ',');
     let words = words.map(|word| word.trim_matches(['"', '\''])).filter(|word| !word.is_empty());
@@ -63,13 +65,38 @@ fn entry(line: &str) -> Result<Option<Entry>> {
     };
     let base = address.trim_end_matches('/');
     let base = base.trim_end_matches("/metrics").trim_end_matches("/api/v1/report");
-    let url = base_url(base, DEFAULT_PORT).map_err(|error| anyhow!(error))?;
-    Ok(Some(Entry { name: name.map(|name| name.trim_end_matches(':').into()), url, labels }))
+    let url = options.base_url(base, DEFAULT_PORT).map_err(|error| anyhow!(error))?;
+    let implied =
+        if base.contains("://") || url.starts_with("http:") { "http://" } else { "https://" };
+    let address = without_password(&url).trim_start_matches(implied).to_owned();
+    Ok(Some(Entry {
+        name: name.map(|name| name.trim_end_matches(':').into()),
+        url,
+        address,
+        labels,
+    }))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
+        super::parse(bytes, &ClientOptions::default())
+    }
+
+    #[test]
+    fn a_bare_address_means_https_with_an_authority_or_a_token_that_leaves_the_host() {
+        let urls = |options| -> Vec<_> {
+            let entries = super::parse(b"web\n[::1]:1\nhttp://db:2", &options).unwrap();
+            assert_eq!(entries[0].address, "web:9742");
+            entries.into_iter().map(|entry| entry.url).collect()
+        };
+        let token = ClientOptions { token: Some("token".into()), ..ClientOptions::default() };
+        assert_eq!(urls(token), ["https://web:9742", "http://[::1]:1", "http://db:2"]);
+        let trusting = ClientOptions { ca_file: Some("ca".into()), ..ClientOptions::default() };
+        assert_eq!(urls(trusting), ["https://web:9742", "https://[::1]:1", "http://db:2"]);
+    }
 
     #[test]
     fn a_list_as_people_save_it_is_the_same() {

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 use dropsleuth_core::report::{Cause, Finding, Report, Severity, Unchecked};
-use dropsleuth_core::text::{count, list};
+use dropsleuth_core::text::{count, list, number};
 use serde::Serialize;
 use serde_with::skip_serializing_none;
 use ureq::http::Uri;
@@ -186,6 +186,14 @@ impl Fleet {
         let (accounting, notes) = (Some(Default::default()), Vec::from_iter(notes));
         let mut report = Report { findings, unchecked, accounting, notes, ..Report::default() };
         report.rank();
+        match hosts.iter().filter(|host| host.reason.is_some()).count() {
+            0 => {}
+            all if all == hosts.len() => report.checked_nothing("every host is missing"),
+            some => {
+                let (some, all) = (number(some as u64), count(hosts.len() as u64, "host"));
+                report.inconclusive = Some(format!("No verdict: {some} of {all} went unchecked."));
+            }
+        }
         Self { report, window, hosts, patterns }
     }
 

@@ -27,6 +27,12 @@ pub fn join(earlier: Report, mut later: Report) -> Report {
     }
     later.findings = joined.into_values().collect();
 
+    later.inconclusive = match (earlier.inconclusive, later.inconclusive) {
+        (Some(heading), None) | (None, Some(heading)) => {
+            Some(format!("No verdict on part of the window. {heading}"))
+        }
+        (_, of_both) => of_both,
+    };
     for gap in earlier.unchecked {
         if !later.unchecked.contains(&gap) {
             later.unchecked.push(gap);

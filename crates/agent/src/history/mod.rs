@@ -1,5 +1,6 @@
 //! What was lost in a past window, from the flight record or from an agent.
 
+mod dating;
 mod findings;
 mod replay;
 mod timeline;
@@ -11,14 +12,15 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_core::model::Recording;
 use dropsleuth_core::report::Report;
+use dropsleuth_linux::clock::Clock;
 use serde::{Deserialize, Serialize};
 
-use crate::http::client::Client;
+use crate::http::client::{self, Client};
 use crate::incidents::{Change, Incident};
 use crate::meter::Site;
 use crate::recorder::folder::{self, SegmentFile};
 use crate::recorder::segment::{self, Flaw};
-use crate::recorder::{LONGEST_SEGMENT, Record, Unwritten};
+use crate::recorder::{Record, Unwritten};
 use crate::time::{self, Moment, SECOND};
 use replay::Replay;
 
@@ -106,7 +108,7 @@ impl Replayed {
 
 /// Reads a state folder; its agent may be running.
 pub fn read(folder: &Path, query: Query) -> Result<Replayed> {
-    replay(folder, query, None)
+    replay(folder, query, Clock::present(), None)
 }
 
 /// Asks the agent at `base_url`, by whose clock the window is taken.
@@ -132,6 +134,7 @@ fn ask(
     since: Moment,
     until: Moment,
 ) -> Result<Vec<u8>> {
+    client::check_password(base_url)?;
     let (since, until) = (since.to_string(), until.to_string());
     client.get(&format!("{base_url}/api/v1/{what}"), &[("since", &since), ("until", &until)])
 }
@@ -139,6 +142,7 @@ fn ask(
 pub(crate) fn replay(
     folder: &Path,
     query: Query,
+    clock: Clock,
     unwritten: Option<Unwritten>,
 ) -> Result<Replayed> {
     let mut segments = match folder::list(folder) {
@@ -156,37 +160,44 @@ pub(crate) fn replay(
         "there is no flight record in {}; `dropsleuth agent` makes one, and --state-dir names another",
         folder.display()
     );
-    let mut replay = Replay::new(query, segments[0].start_us);
-    for (index, segment) in segments.iter().enumerate() {
-        let next = segments.get(index + 1).map(|next| next.start_us + SECOND);
-        let end = next.map_or(u64::MAX, |next| match next > segment.start_us {
-            true => next,
-            false => segment.start_us + LONGEST_SEGMENT,
-        });
-        if segment.start_us > query.until || end < query.since {
-            continue;
-        }
-        let held = unwritten.as_ref().filter(|held| held.segment.path == segment.path);
-        match play(segment, held, &mut replay) {
+    let held =
+        |segment: &SegmentFile| unwritten.as_ref().filter(|it| it.segment.path == segment.path);
+    let end_of = |segment: &SegmentFile| {
+        let mut end_us = segment.start_us;
+        // A flaw is told of when the segment is played.
+        let _ = play(segment, held(segment), |record| end_us = end_us.max(record.end_us));
+        end_us
+    };
+    let dated = dating::date(&segments, query.since, (query.now, clock), end_of);
+    let is_whole = dated.len() == segments.len();
+    let mut replay = Replay::new(query, if is_whole { dated[0].start_us() } else { 0 });
+    for placed in dated.iter().filter(|placed| placed.start_us() <= query.until) {
+        let (segment, held) = (placed.segment, held(placed.segment));
+        replay.note_step(placed.step);
+        match play(segment, held, |record| replay.take(record.shifted(placed.step))) {
             Ok(()) => {}
             // It expired since it was listed.
             Err(_) if held.is_none() && !segment.path.exists() => {}
             // Its writer is in the middle of a frame.
-            Err(Flaw::Torn) if next.is_none() && folder::is_claimed(folder) => {}
+            Err(Flaw::Torn) if segments.last() == Some(segment) && folder::is_claimed(folder) => {}
             Err(flaw) => replay.note_damage(segment, &flaw),
         }
     }
     Ok(replay.finish())
 }
 
-fn play(segment: &SegmentFile, held: Option<&Unwritten>, replay: &mut Replay) -> Result<(), Flaw> {
+fn play(
+    segment: &SegmentFile,
+    held: Option<&Unwritten>,
+    visit: impl FnMut(Record),
+) -> Result<(), Flaw> {
     let open = || File::open(&segment.path).map(BufReader::new);
     let input: Box<dyn Read> = match held {
         None => Box::new(open()?),
         Some(held) if held.offset == 0 => Box::new(&held.bytes[..]),
         Some(held) => Box::new(open()?.take(held.offset).chain(&held.bytes[..])),
     };
-    segment::read(input, |record| replay.take(record))
+    segment::read(input, visit)
 }
 
 pub(crate) fn of_records(
@@ -205,7 +216,7 @@ pub(crate) fn last_seen(folder: &Path) -> Option<Recording> {
     folder::list(folder).ok()?.iter().rev().take(3).find_map(|segment| {
         let mut replay = Replay::new(Query { since: u64::MAX, until: u64::MAX, now: 0 }, 0);
         // What comes before a flaw will do.
-        let _ = play(segment, None, &mut replay);
+        let _ = play(segment, None, |record| replay.take(record));
         replay.present_state()
     })
 }

@@ -36,6 +36,8 @@ pub struct Replay {
     changes: VecDeque<Change>,
     damaged: Vec<String>,
     first_us: u64,
+    /// The most that the times of a segment were moved.
+    step: i64,
 }
 
 impl Replay {
@@ -52,6 +54,7 @@ impl Replay {
             changes: VecDeque::new(),
             damaged: Vec::new(),
             first_us,
+            step: 0,
         }
     }
 
@@ -118,6 +121,10 @@ impl Replay {
         }
     }
 
+    pub fn note_step(&mut self, step: i64) {
+        self.step = std::cmp::max_by_key(self.step, step, |step| step.unsigned_abs());
+    }
+
     pub fn note_damage(&mut self, segment: &SegmentFile, flaw: &Flaw) {
         let name = segment.path.file_name().unwrap_or_default().display();
         self.damaged.push(format!("segment {name} {flaw}"));
@@ -150,6 +157,15 @@ impl Replay {
             coverage.seconds = Some(window.watched_s);
         }
         tell_gaps(&window, self.first_us, &mut report);
+        if window.watched_s == 0.0 {
+            let [from, to] = [self.query.since, self.query.until].map(time::readable);
+            report.checked_nothing(&format!("the time from {from} to {to} UTC is not on record"));
+        } else if self.step.unsigned_abs() >= time::SECOND {
+            let step = time::step(self.step);
+            report.notes.push(format!(
+                "The host's clock was set {step}; times before that are given by the new setting."
+            ));
+        }
 
         // Nothing goes on for an agent that has stopped.
         let is_current = self.query.until + 2 * MINUTE < self.query.now

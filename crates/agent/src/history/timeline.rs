@@ -60,7 +60,8 @@ impl Timeline {
         self.watched += end.saturating_sub(start.max(self.reached));
         (self.reached, self.last_tick) = (self.reached.max(end), end - start);
         let index = ((end - 1 - self.first) / self.step) as usize;
-        for (site, packets) in losses {
+        for (Site { cause, netns, device }, packets) in losses {
+            let site = Site::new(cause, netns, device);
             let has_room = self.series.len() < MOST_SERIES || self.series.contains_key(&site);
             let site = if has_room { site } else { site.cause.into() };
             let series = self.series.entry(site).or_insert_with(|| vec![0; self.steps]);

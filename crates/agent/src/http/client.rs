@@ -1,6 +1,7 @@
 //! An HTTP client that is bounded in time and size, and gives its token only to the host asked.
 //!
-//! It follows no redirect. It honours `HTTPS_PROXY` and `NO_PROXY`, but never for loopback.
+//! It follows no redirect, and sends a token in clear only over loopback. It honours `HTTPS_PROXY`
+//! and `NO_PROXY`, but never for loopback.
 
 use std::io::Read;
 use std::net::IpAddr;
@@ -16,6 +17,7 @@ use super::tls;
 
 /// How much of a refusal's body goes into the error.
 const REASON_BYTES: u64 = 300;
+const IN_CLEAR: &str = "the token would cross the network in clear: use https, not http";
 
 #[derive(Clone)]
 pub struct ClientOptions {
@@ -25,13 +27,32 @@ pub struct ClientOptions {
     pub token: Option<String>,
     /// The authorities to trust, in place of the system's.
     pub ca_file: Option<PathBuf>,
+    /// Whether to pass by any proxy.
+    pub direct: bool,
     /// The largest answer, in bytes.
     pub size_limit: u64,
 }
 
 impl Default for ClientOptions {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(10), token: None, ca_file: None, size_limit: 64 << 20 }
+        Self {
+            timeout: Duration::from_secs(10),
+            token: None,
+            ca_file: None,
+            direct: false,
+            size_limit: 64 << 20,
+        }
+    }
+}
+
+impl ClientOptions {
+    /// A server's address as people type it, made ready for a path to be added. A bare `host` has
+    /// `default_port`. Without a scheme it means `https` if there is an authority to trust, or a
+    /// token that would leave this host.
+    pub fn base_url(&self, text: &str, default_port: u16) -> Result<String, String> {
+        let url = with_scheme_and_port(text, default_port)?;
+        let is_secret = self.ca_file.is_some() || (self.token.is_some() && is_exposed(&url));
+        Ok(if is_secret && !text.contains("://") { url.replacen("http", "https", 1) } else { url })
     }
 }
 
@@ -89,8 +110,9 @@ impl Client {
             request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
         }
         let request = request.body(body)?;
-        let is_local = request.uri().host().is_some_and(is_loopback);
-        let proxy = self.agent.config().proxy().filter(|_| !is_local).cloned();
+        ensure!(self.options.token.is_none() || !is_exposed(&request.uri().to_string()), IN_CLEAR);
+        let is_direct = self.options.direct || request.uri().host().is_some_and(is_loopback);
+        let proxy = self.agent.config().proxy().filter(|_| !is_direct).cloned();
         let request = self.agent.configure_request(request).proxy(proxy).build();
         let mut response = self.agent.run(request).map_err(|error| self.explain(error))?;
         let status = response.status();
@@ -129,6 +151,20 @@ pub(crate) fn is_loopback(host: &str) -> bool {
         || address.is_ok_and(|it| it.to_canonical().is_loopback())
 }
 
+/// Whether others on the network could read a request to this URL.
+fn is_exposed(url: &str) -> bool {
+    let is_safe =
+        |uri: Uri| uri.scheme_str() == Some("https") || uri.host().is_some_and(is_loopback);
+    !url.parse().is_ok_and(is_safe)
+}
+
+/// For an agent's URL, in which a password is the token.
+pub(crate) fn check_password(url: &str) -> Result<()> {
+    let has_password = url.parse::<Uri>()?.authority().is_some_and(|it| it.as_str().contains('@'));
+    ensure!(!has_password || !is_exposed(url), IN_CLEAR);
+    Ok(())
+}
+
 /// A whole `http` or `https` URL, unchanged.
 pub fn check_url(text: &str) -> Result<String, String> {
     let uri =
@@ -139,9 +175,7 @@ pub fn check_url(text: &str) -> Result<String, String> {
     }
 }
 
-/// A server's address as people type it, made ready for a path to be added. `host:port` means
-/// `http`, and a bare `host` has `default_port` as well.
-pub fn base_url(text: &str, default_port: u16) -> Result<String, String> {
+fn with_scheme_and_port(text: &str, default_port: u16) -> Result<String, String> {
     let text = text.trim().trim_end_matches('/');
     if text.contains("://") {
         return check_url(text);

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
-use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use ureq::http::StatusCode;
 
@@ -19,8 +20,14 @@ const TIME_TO_ASK: Duration = Duration::from_secs(5);
 const TIME_TO_LISTEN: Duration = Duration::from_secs(30);
 const TIME_TO_LEAVE: Duration = Duration::from_millis(500);
 
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub peer: SocketAddr,
+    pub local: SocketAddr,
+}
+
 pub struct Request {
-    pub peer: IpAddr,
+    pub ends: Ends,
     pub path: String,
     query: Vec<(String, String)>,
     headers: Vec<(String, Vec<u8>)>,
@@ -67,10 +74,19 @@ pub struct Server {
 type Silent = Mutex<VecDeque<Arc<TcpStream>>>;
 
 impl Server {
-    pub fn bind(address: SocketAddr, tls: Option<&Tls>) -> Result<Self> {
+    pub fn bind(address: SocketAddr, tls: Option<&Tls>, warn: fn(&str)) -> Result<Self> {
         let tls = tls.map(super::tls::server_config).transpose()?;
-        let listener =
-            TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+        let listener = match TcpListener::bind(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => {
+                warn(&format!(
+                    "this host has no address {} yet; serving once it has",
+                    address.ip()
+                ));
+                bind_ahead(address)
+            }
+            bound => bound,
+        };
+        let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
         Ok(Self { listener, tls })
     }
 
@@ -99,7 +115,7 @@ impl Server {
             let _ = thread::Builder::new().name("http".into()).spawn(move || {
                 let (answer, silent) = &*shared;
                 let heard = || crate::daemon::lock(silent).retain(|it| !Arc::ptr_eq(it, &stream));
-                let _ = attend(&stream, peer.ip(), tls, |request| {
+                let _ = attend(&stream, peer, tls, |request| {
                     heard();
                     answer(request)
                 });
@@ -107,6 +123,18 @@ impl Server {
             });
         }
     }
+}
+
+/// Listens on an address that DHCP, a VPN or a failover has yet to bring up.
+fn bind_ahead(address: SocketAddr) -> io::Result<TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket = net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+    net::sockopt::set_socket_reuseaddr(&socket, true)?;
+    // It holds for IPv6 too.
+    net::sockopt::set_ip_freebind(&socket, true)?;
+    net::bind(&socket, &address)?;
+    net::listen(&socket, 2 * MOST_CONNECTIONS as i32)?;
+    Ok(socket.into())
 }
 
 /// A connection whose reads and writes all end by one deadline, however slowly the bytes come.
@@ -142,11 +170,12 @@ impl Write for Timed<'_> {
 
 fn attend(
     stream: &TcpStream,
-    peer: IpAddr,
+    peer: SocketAddr,
     tls: Option<Arc<ServerConfig>>,
     answer: impl Fn(&Request) -> Response,
 ) -> Result<()> {
     stream.set_nodelay(true)?;
+    let ends = Ends { peer, local: stream.local_addr()? };
     let deadline = std::cell::Cell::new(Instant::now() + TIME_TO_ASK);
     let timed = || Timed { stream, deadline: &deadline };
     let answer = |request: &Request| {
@@ -155,10 +184,13 @@ fn attend(
         response
     };
     match tls {
-        None => exchange(&mut timed(), peer, answer)?,
+        None => exchange(&mut timed(), ends, answer)?,
+        Some(_) if !begins_handshake(stream)? => exchange(&mut timed(), ends, |_| {
+            Response::refusal(StatusCode::BAD_REQUEST, "this agent speaks only https")
+        })?,
         Some(config) => {
             let mut secure = StreamOwned::new(ServerConnection::new(config)?, timed());
-            exchange(&mut secure, peer, answer)?;
+            exchange(&mut secure, ends, answer)?;
             secure.conn.send_close_notify();
             secure.flush()?;
         }
@@ -170,9 +202,17 @@ fn attend(
     Ok(())
 }
 
+fn begins_handshake(stream: &TcpStream) -> io::Result<bool> {
+    const HANDSHAKE_RECORD: u8 = 22;
+    let mut first = [0];
+    stream.set_read_timeout(Some(TIME_TO_ASK))?;
+    stream.peek(&mut first)?;
+    Ok(first == [HANDSHAKE_RECORD])
+}
+
 fn exchange(
     stream: &mut (impl Read + Write),
-    peer: IpAddr,
+    ends: Ends,
     answer: impl Fn(&Request) -> Response,
 ) -> io::Result<()> {
     let (mut head, mut length) = (vec![0; LARGEST_HEAD], 0);
@@ -193,7 +233,7 @@ fn exchange(
             }
             Err(error) => Response::refusal(StatusCode::BAD_REQUEST, error),
             Ok(_) if matches!(parsed.method, Some("GET" | "HEAD")) => {
-                answer(&request(&parsed, peer))
+                answer(&request(&parsed, ends))
             }
             Ok(_) => Response::refusal(StatusCode::METHOD_NOT_ALLOWED, "the agent is read-only")
                 .with("Allow", "GET, HEAD"),
@@ -213,11 +253,11 @@ fn exchange(
     stream.flush()
 }
 
-fn request(parsed: &httparse::Request, peer: IpAddr) -> Request {
+fn request(parsed: &httparse::Request, ends: Ends) -> Request {
     let target = parsed.path.unwrap_or_default();
     let (path, query) = target.split_once('?').unwrap_or((target, ""));
     Request {
-        peer,
+        ends,
         path: path.to_owned(),
         query: form_urlencoded::parse(query.as_bytes()).into_owned().collect(),
         headers: parsed.headers.iter().map(|it| (it.name.to_owned(), it.value.to_vec())).collect(),

@@ -73,6 +73,11 @@ impl Incident {
         time::from_seconds(self.end_unix_s)
     }
 
+    pub(crate) fn shift(&mut self, step: i64) {
+        let changes = self.changes.iter_mut().map(|change| &mut change.time_unix_s);
+        time::shift_seconds(changes.chain([&mut self.start_unix_s, &mut self.end_unix_s]), step);
+    }
+
     /// One or two sentences.
     pub fn summary(&self) -> String {
         let why = match self.kind {
@@ -125,6 +130,13 @@ pub(crate) struct Detector {
 }
 
 impl Detector {
+    /// Follows a clock that was set ahead by `step`.
+    pub fn shift(&mut self, step: i64) {
+        time::shift([&mut self.minute_us], step);
+        time::shift_seconds(self.changes.iter_mut().map(|change| &mut change.time_unix_s), step);
+        self.tracks.values_mut().for_each(|track| track.shift(step));
+    }
+
     pub fn note(&mut self, now_us: u64, changes: &[SettingChange]) {
         let time_unix_s = time::seconds(now_us);
         self.changes.extend(changes.iter().map(|what| Change { time_unix_s, what: what.clone() }));

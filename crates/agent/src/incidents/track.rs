@@ -66,6 +66,15 @@ impl Track {
         Self { inherited: minutes_watched <= LEARNING_MINUTES, ..Self::default() }
     }
 
+    pub fn shift(&mut self, step: i64) {
+        let losses = self.recent.iter_mut().chain(&mut self.drips).map(|(time, _)| time);
+        time::shift(losses.chain([&mut self.last_loss_us]), step);
+        if let Some(open) = &mut self.open {
+            time::shift([&mut open.opened_us, &mut open.reported_us], step);
+            open.incident.shift(step);
+        }
+    }
+
     pub fn incident(&self) -> Option<&Incident> {
         self.open.as_ref().map(|open| &open.incident)
     }

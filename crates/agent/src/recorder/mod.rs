@@ -16,6 +16,7 @@ use anyhow::Result;
 use dropsleuth_core::changes::SettingChange;
 use dropsleuth_core::model::{Recording, is_default};
 use dropsleuth_core::report::Cause;
+use dropsleuth_linux::clock::Clock;
 use serde::{Deserialize, Serialize};
 
 use crate::activity::{Activity, Follower};
@@ -55,6 +56,15 @@ pub struct Record {
     pub incidents: Vec<Incident>,
 }
 
+impl Record {
+    /// As it would be by a clock that is so far ahead.
+    pub fn shifted(mut self, step: i64) -> Self {
+        self.end_us = self.end_us.saturating_add_signed(step);
+        self.incidents.iter_mut().for_each(|incident| incident.shift(step));
+        self
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Opening {
@@ -76,6 +86,8 @@ pub struct Recorder {
     _lock: File,
     retention: Retention,
     serial: u64,
+    /// What the times that it is given are by.
+    pub clock: Clock,
     segment: Option<(SegmentFile, segment::Writer)>,
     closed_bytes: u64,
     /// The plain traffic of the last ticks, and summed, that of the ticks before them.
@@ -86,13 +98,16 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn open(folder: &Path, retention: Retention) -> Result<Self> {
+    /// It goes on by the clock of the newest segment, if that has one.
+    pub fn open(folder: &Path, retention: Retention, clock: Clock) -> Result<Self> {
         let lock = folder::claim(folder)?;
+        let newest = folder::list(folder)?.pop();
         Ok(Self {
             folder: folder.to_owned(),
             _lock: lock,
             retention,
-            serial: folder::list(folder)?.last().map_or(0, |last| last.serial),
+            serial: newest.as_ref().map_or(0, |newest| newest.serial),
+            clock: newest.and_then(|newest| newest.clock).unwrap_or(clock),
             segment: None,
             closed_bytes: 0,
             lead_up: VecDeque::new(),
@@ -102,12 +117,21 @@ impl Recorder {
         })
     }
 
+    /// Gives how far `clock` is ahead of the one before.
+    pub fn set_clock(&mut self, clock: Clock) -> i64 {
+        let step = clock.ahead_of(std::mem::replace(&mut self.clock, clock)).unwrap_or(0);
+        let held = self.lead_up.iter_mut().chain([&mut self.traffic]).map(|it| &mut it.end_us);
+        time::shift(held.chain([&mut self.traffic_since_us, &mut self.whole_until_us]), step);
+        step
+    }
+
     /// Starts a segment if there is none, or this one is long enough. Call it between ticks.
     pub fn turn(&mut self, now_us: u64, opening: &Opening, follower: &Follower) -> io::Result<()> {
         let largest = (self.retention.max_size / 8).min(LARGEST_SEGMENT);
         let longest = (time::micros(self.retention.max_age) / 4).min(LONGEST_SEGMENT);
         if let Some((file, writer)) = &self.segment {
-            let is_current = (file.start_us..file.start_us + longest).contains(&now_us);
+            let is_current = file.clock == Some(self.clock)
+                && (file.start_us..file.start_us + longest).contains(&now_us);
             let goes_on = match writer.unwritten.len() {
                 0 => is_current && writer.written < largest && !writer.was_disturbed(),
                 waiting => waiting < MOST_UNWRITTEN,
@@ -118,17 +142,17 @@ impl Recorder {
             // A failure shows again with the next segment.
             let _ = self.close();
         }
-        let oldest_us = now_us.saturating_sub(time::micros(self.retention.max_age));
+        self.serial += 1;
+        let file = SegmentFile::new(&self.folder, self.serial, now_us, self.clock);
         // The last record of a segment can take it past its size.
         let room = self.retention.max_size - 2 * largest;
-        self.closed_bytes = folder::expire(&self.folder, room, oldest_us);
-        self.serial += 1;
-        let file = SegmentFile::new(&self.folder, self.serial, now_us);
+        let age_us = time::micros(self.retention.max_age);
+        self.closed_bytes = folder::expire(&self.folder, room, age_us, &file);
         let writer = segment::Writer::new(file.path.clone())?;
         self.segment = Some((file, writer));
         self.traffic_since_us = now_us;
         let (opening, activity) = (Some(Box::new(opening.clone())), follower.inventory());
-        self.append(&Record { end_us: now_us, opening, activity, ..Record::default() })?;
+        self.append(Record { end_us: now_us, opening, activity, ..Record::default() })?;
         self.flush()
     }
 
@@ -157,7 +181,7 @@ impl Recorder {
         for held in self.lead_up.iter_mut().chain([&mut self.traffic]) {
             tick.activity.catch_up_with(&mut held.activity);
         }
-        self.append(&tick)?;
+        self.append(tick)?;
         self.flush()
     }
 
@@ -165,12 +189,15 @@ impl Recorder {
     fn write_traffic(&mut self, ticks: usize) -> io::Result<()> {
         let due = self.lead_up.drain(..self.lead_up.len().saturating_sub(ticks));
         let due: Vec<_> = [take(&mut self.traffic)].into_iter().chain(due).collect();
-        let mut due = due.iter().filter(|record| !record.activity.things.is_empty());
+        let mut due = due.into_iter().filter(|record| !record.activity.things.is_empty());
         due.try_for_each(|record| self.append(record))
     }
 
-    fn append(&mut self, record: &Record) -> io::Result<()> {
-        self.segment.as_mut().map_or(Ok(()), |(_, writer)| writer.append(record))
+    /// A segment keeps the clock that it began with.
+    fn append(&mut self, record: Record) -> io::Result<()> {
+        let Some((file, writer)) = &mut self.segment else { return Ok(()) };
+        let step = file.clock.and_then(|clock| clock.ahead_of(self.clock));
+        writer.append(&record.shifted(step.unwrap_or(0)))
     }
 
     fn flush(&mut self) -> io::Result<()> {

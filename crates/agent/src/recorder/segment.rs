@@ -5,10 +5,10 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 
-use super::Record;
+use super::{Record, folder};
 
 const MAGIC: &[u8; 20] = b"dropsleuth segment\0\n";
 /// Raised only for a change that an older build would misread; added fields need none.
@@ -52,7 +52,7 @@ impl Writer {
     pub fn flush(&mut self) -> io::Result<()> {
         let file = match self.file.take() {
             Some(file) => file,
-            None => File::options().write(true).create_new(true).mode(0o640).open(&self.path)?,
+            None => folder::create(&self.path)?,
         };
         self.file.insert(file).write_all_at(&self.unwritten, self.written)?;
         self.written += std::mem::take(&mut self.unwritten).len() as u64;

@@ -162,3 +162,40 @@ fn an_incident_has_its_bounds_and_its_change_and_outlives_a_restart() {
     assert_eq!([incident.start_us(), incident.end_us()], [11, 13].map(|it| START + it * SECOND));
     assert_eq!(incident.changes[0].what.to_string(), "eth0 mtu went from 1500 to 1400 (netns web)");
 }
+
+#[test]
+fn a_listen_overflow_is_one_fault_whether_or_not_the_trace_sees_it() {
+    let mut rig = Rig::new();
+    for is_traced in [false, true, false] {
+        raise(&mut rig.host.namespaces[0].protocols, "TcpExtListenOverflows", 50);
+        if is_traced {
+            rig.trace_no_listener(80, 20, 0);
+            let site = &mut rig.host.drops[0].site;
+            (site.reason, site.function) =
+                (Some("TCP_LISTEN_OVERFLOW".into()), "tcp_v4_rcv".into());
+            site.ip_protocol = Some(6);
+        }
+        rig.ticks(1);
+    }
+    let history = rig.history();
+    assert_eq!(losses(&history), [(Cause::ListenQueueOverflow, 150)]);
+    assert_eq!((history.series.len(), history.incidents.len()), (1, 1));
+    let metrics = lock(&rig.agent.as_ref().unwrap().live.metrics).render(None);
+    assert_eq!(metrics.matches("place_lost_packets_total{").count(), 1);
+}
+
+#[test]
+fn a_drivers_counter_starts_an_incident_whatever_its_name() {
+    for (driver, counter) in
+        [("sfc", "port_rx_overflow"), ("tg3", "rx_jabbers"), ("acme", "rx3_nobuf")]
+    {
+        let mut rig = Rig::new();
+        rig.nic().driver = Some(driver.into());
+        rig.nic().driver_stats.set(counter, 5);
+        rig.start();
+        raise(&mut rig.nic().driver_stats, counter, 40);
+        rig.ticks(10);
+        let history = rig.history();
+        assert_eq!((losses(&history)[0].1, history.incidents.len()), (40, 1), "{counter}");
+    }
+}

@@ -1,5 +1,6 @@
 //! The agent on a made-up host, whose clock and counters the tests move by hand.
 
+mod clock;
 mod counting;
 mod record;
 
@@ -10,6 +11,7 @@ use dropsleuth_core::model::{
     Snapshot, Tally, Tracing,
 };
 use dropsleuth_core::report::Cause;
+use dropsleuth_linux::clock::Clock;
 use tempfile::TempDir;
 
 use crate::Hooks;
@@ -26,6 +28,7 @@ struct Rig {
     folder: TempDir,
     config: Config,
     blank: Recording,
+    clock: Clock,
     /// The host as the next tick will see it.
     host: Snapshot,
     agent: Option<Agent>,
@@ -46,7 +49,10 @@ fn namespace(name: &str, cookie: u64) -> Namespace {
         cookie: Some(cookie),
         name: Some(name.into()),
         devices: vec![nic],
-        protocols: Counters::from_values("snmp", [("UdpNoPorts", 0), ("TcpOutSegs", 0)]),
+        protocols: Counters::from_values(
+            "snmp",
+            ["UdpNoPorts", "TcpOutSegs", "TcpExtListenOverflows"].map(|name| (name, 0)),
+        ),
         ..Namespace::default()
     }
 }
@@ -66,6 +72,7 @@ impl Rig {
             config: Config { state_dir: folder.path().into(), ..Config::default() },
             folder,
             blank: Recording { host, tracing, ..Recording::default() },
+            clock: Clock { boot: 1, booted_us: START as i64 },
             host: Snapshot {
                 time_us: Some(START),
                 namespaces: vec![namespace("web", 1)],
@@ -82,9 +89,16 @@ impl Rig {
     fn start(&mut self) {
         self.agent = None;
         let hooks = Hooks { is_token: None, page: |_| String::new(), inform: |_| {}, warn: |_| {} };
-        let recorder = Recorder::open(self.folder.path(), self.config.recorder).unwrap();
-        let agent =
-            Agent::new(&self.config, &hooks, recorder, self.blank.clone(), self.host.clone());
+        let recorder =
+            Recorder::open(self.folder.path(), self.config.recorder, self.clock).unwrap();
+        let agent = Agent::new(
+            &self.config,
+            &hooks,
+            recorder,
+            self.blank.clone(),
+            self.clock,
+            self.host.clone(),
+        );
         self.agent = Some(agent.unwrap());
     }
 
@@ -94,7 +108,7 @@ impl Rig {
 
     fn tick_after(&mut self, seconds: u64) {
         self.host.time_us = Some(self.now() + seconds * SECOND);
-        self.agent.iter_mut().for_each(|agent| agent.tick(self.host.clone()));
+        self.agent.iter_mut().for_each(|agent| agent.tick(self.clock, self.host.clone()));
         self.host.drops.clear();
     }
 
@@ -144,9 +158,13 @@ impl Rig {
     /// A window in seconds since the start, as the agent's server would read it.
     fn window(&self, since: u64, until: u64) -> Replayed {
         let [since, until] = [since, until].map(|it| Moment::At(START + it * SECOND));
+        self.replay(since, until)
+    }
+
+    fn replay(&self, since: Moment, until: Moment) -> Replayed {
         let unwritten = self.agent.as_ref().and_then(|agent| lock(&agent.live.unwritten).clone());
         let query = Query::new(since, until, self.now()).unwrap();
-        history::replay(self.folder.path(), query, unwritten).unwrap()
+        history::replay(self.folder.path(), query, self.clock, unwritten).unwrap()
     }
 
     fn history(&self) -> History {

@@ -1,6 +1,7 @@
 //! The flight record under damage, limits and a disk that refuses.
 
 use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
 use dropsleuth_core::report::Cause::{NicRingOverflow, UdpNoListener};
 
@@ -86,14 +87,71 @@ fn old_segments_expire_and_other_files_are_left_alone() {
     let mut rig = three_segments();
     let other = rig.folder.path().join("notes.segment");
     fs::write(&other, "mine").unwrap();
-    let oldest = rig.segments().remove(0);
-    for path in [&oldest, &other] {
-        let file = fs::File::options().write(true).open(path).unwrap();
-        file.set_modified(std::time::UNIX_EPOCH).unwrap();
+    let old = rig.segments();
+    rig.tick_after(13 * 24 * 3600);
+    rig.start();
+    assert!(old.iter().all(|path| path.exists()));
+    rig.overrun(7);
+    rig.tick_after(2 * 24 * 3600);
+    assert!(!old.iter().any(|path| path.exists()) && other.exists());
+}
+
+fn mode(path: &Path) -> u32 {
+    fs::metadata(path).unwrap().permissions().mode() & 0o7777
+}
+
+#[test]
+fn the_record_is_private_also_when_it_was_not() {
+    let mut rig = three_segments();
+    rig.start();
+    rig.agent.take().unwrap().finish();
+    let folder = rig.folder.path().to_owned();
+    let files = || fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+    assert!(folder.join(folder::BASELINES).exists() && files().all(|file| mode(&file) == 0o600));
+    for path in files().chain([folder.clone()]) {
+        fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
     }
     rig.start();
-    assert!(!oldest.exists() && other.exists());
-    assert_eq!(losses(&rig.history()), [(NicRingOverflow, 320)]);
+    assert!(mode(&folder) == 0o700 && files().all(|file| mode(&file) == 0o600));
+
+    fs::create_dir(folder.join("another program's")).unwrap();
+    fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
+    rig.start();
+    assert_eq!(mode(&folder), 0o755);
+}
+
+#[test]
+fn nothing_is_written_through_a_link() {
+    let (mut rig, elsewhere) = (Rig::new(), tempfile::tempdir().unwrap());
+    let (victim, link) = (elsewhere.path().join("victim"), elsewhere.path().join("link"));
+    fs::write(&victim, "mine").unwrap();
+    fs::set_permissions(&victim, PermissionsExt::from_mode(0o644)).unwrap();
+    for name in [folder::BASELINES, "baselines-v1.new", "00000000-1.segment"] {
+        symlink(&victim, rig.folder.path().join(name)).unwrap();
+    }
+    rig.start();
+    rig.agent.take().unwrap().finish();
+    assert_eq!((fs::read(&victim).unwrap(), mode(&victim)), (b"mine".to_vec(), 0o644));
+    assert!(!rig.folder.path().join(folder::BASELINES).is_symlink());
+
+    symlink(rig.folder.path(), &link).unwrap();
+    for path in [link.clone(), link.join("")] {
+        assert!(format!("{:#}", folder::claim(&path).unwrap_err()).contains("symbolic link"));
+    }
+}
+
+#[test]
+fn a_time_that_is_not_on_record_has_no_verdict() {
+    let mut rig = Rig::new();
+    rig.ticks(10);
+    rig.agent = None;
+    rig.ticks(100);
+    let heading = rig.window(20, 90).history.report.inconclusive.unwrap();
+    assert!(
+        heading.ends_with("14:00:20 to 2026-03-01 14:01:30 UTC is not on record."),
+        "{heading}"
+    );
+    assert_eq!(rig.window(0, 10).history.report.inconclusive, None);
 }
 
 #[test]

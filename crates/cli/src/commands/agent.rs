@@ -18,15 +18,15 @@ use crate::token::TokenArgs;
 /// Keep watching: record every loss, report incidents, and serve metrics and a page
 #[derive(clap::Args)]
 #[command(after_help = "Flags override the config file.\n\nExamples:\n  \
-    sudo dropsleuth agent                         then open http://127.0.0.1:9742\n  \
-    sudo dropsleuth agent --listen 0.0.0.0:9742 --token-file /etc/dropsleuth/token\n  \
+    sudo dropsleuth agent --token-file /etc/dropsleuth/token    then open http://127.0.0.1:9742\n  \
+    sudo dropsleuth agent --listen 0.0.0.0:9742 --token-file token --tls-cert cert --tls-key key\n  \
     sudo dropsleuth agent --config /etc/dropsleuth/agent.toml")]
 pub struct Args {
     /// Read settings from this TOML file
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
-    /// Serve HTTP here; any other than a loopback address needs a token [default: 127.0.0.1:9742]
+    /// Serve HTTP here; any other than a loopback address needs a token and TLS [default: 127.0.0.1:9742]
     #[arg(long, value_name = "ADDR:PORT", value_parser = config::parse_address)]
     listen: Option<SocketAddr>,
 

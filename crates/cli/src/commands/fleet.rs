@@ -7,11 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_agent::fleet::prometheus::{self, Server};
 use dropsleuth_agent::fleet::{self, Fleet, Trait, Window, agents, list};
 use dropsleuth_agent::history::Query;
-use dropsleuth_agent::http::client::{self, Client, ClientOptions};
+use dropsleuth_agent::http::client::{Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
 
-use crate::output::{self, OutputArgs, Section, Status};
-use crate::render::terminal::Terminal;
+use crate::output::{self, OutputArgs, Status};
 use crate::render::{self, fleet::Overview};
 use crate::token::TokenArgs;
 use crate::window::parse_duration;
@@ -97,19 +96,12 @@ pub fn run(mut args: Args) -> Result<Status> {
     report.ignore(&std::mem::take(&mut args.output.ignore));
     learn_names(&fleet);
     output::learn_names_in(&report, &[&overview])?;
-    let (short, is_blind) = (overview.shortened(&report), overview.is_blind());
+    let short = overview.shortened(&report);
     if let Some(path) = args.output.html.take() {
-        files::save_page(&path, render::fleet::page(&short, &overview, is_blind))?;
+        files::save_page(&path, render::fleet::page(&short, &overview))?;
     }
-    let status = if is_blind && !args.output.json {
-        // The usual text would end by saying that no loss was found.
-        let mut out = Terminal::new();
-        overview.text(&mut out);
-        output::print(&out.finish()).map(|()| Status::Done)?
-    } else {
-        args.output.emit(if args.output.json { report } else { short }, &[&overview])?
-    };
-    if !is_blind {
+    let status = args.output.emit(if args.output.json { report } else { short }, &[&overview])?;
+    if !overview.is_blind() {
         return Ok(status);
     }
     let host = &fleet.hosts[0];
@@ -138,20 +130,22 @@ impl Args {
     }
 
     fn ask_agents(&self, path: &Path, window: Window) -> Result<Fleet> {
-        let mut entries = read_list(path)
+        let options = self.options(true, 10)?;
+        let mut entries = read_list(path, &options)
             .with_context(|| format!("cannot use the list of agents {}", path.display()))?;
         entries.retain(|entry| self.select.iter().all(|label| entry.labels.contains(label)));
         ensure!(!entries.is_empty(), "no agent in {} has the labels of --select", path.display());
-        let client = Client::new(self.options(true, 10)?)?;
+        let client = Client::new(ClientOptions { direct: options.token.is_some(), ..options })?;
         Ok(agents::ask(&client, &entries, (self.since, self.until), window, &self.output.ignore))
     }
 
     fn ask_prometheus(&self, url: &str, window: Window) -> Result<Fleet> {
         redaction::with(|redactor| redactor.learn_endpoint(url));
-        let url = client::base_url(url, PROMETHEUS_PORT)
-            .map_err(|error| anyhow::anyhow!("--prometheus: {error}"))?;
         // DROPSLEUTH_TOKEN is the agents' secret, which is none of this server's business.
         let options = self.options(self.token.token_file.is_some(), 120)?;
+        let url = options
+            .base_url(url, PROMETHEUS_PORT)
+            .map_err(|error| anyhow::anyhow!("--prometheus: {error}"))?;
         let client = Client::new(ClientOptions { size_limit: LARGEST_ANSWER, ..options })?;
         let observer = |path: &str, fields: &[(&str, &str)]| {
             if self.show_queries {
@@ -169,8 +163,8 @@ impl Args {
     }
 }
 
-fn read_list(path: &Path) -> Result<Vec<list::Entry>> {
+fn read_list(path: &Path, options: &ClientOptions) -> Result<Vec<list::Entry>> {
     let text = dropsleuth_input::read_text(path, LARGEST_LIST_MIB)?;
     redaction::learn_list(&text);
-    list::parse(text.as_bytes())
+    list::parse(text.as_bytes(), options)
 }

@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use dropsleuth_agent::config::{DEFAULT_PORT, DEFAULT_STATE_DIR};
+use dropsleuth_agent::fleet::without_password;
 use dropsleuth_agent::history::{self, History, Query};
-use dropsleuth_agent::http::client::{self, Client, ClientOptions};
+use dropsleuth_agent::http::client::{Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
 use dropsleuth_core::model::Recording;
 
@@ -51,7 +52,7 @@ pub struct SourceArgs {
     pub state_dir: Option<PathBuf>,
 
     /// Ask the agent at this address
-    #[arg(long, value_name = "URL", value_parser = |url: &str| client::base_url(url, DEFAULT_PORT))]
+    #[arg(long, value_name = "URL")]
     pub agent: Option<String>,
 
     #[command(flatten)]
@@ -80,10 +81,13 @@ impl SourceArgs {
         let token = self.token.load()?.map(|token| token.expose().to_owned());
         let options = ClientOptions {
             timeout: self.timeout,
+            direct: token.is_some(),
             token,
             ca_file: self.ca_file,
             ..Default::default()
         };
+        let url =
+            options.base_url(&url, DEFAULT_PORT).map_err(|error| anyhow!("--agent: {error}"))?;
         Ok(Source::Agent(Box::new(Client::new(options)?), url))
     }
 }
@@ -95,7 +99,7 @@ impl Source {
                 Ok(history::read(folder, Query::new(since, until, time::now())?)?.history)
             }
             Source::Agent(client, url) => history::fetch(client, url, since, until)
-                .with_context(|| format!("cannot ask the agent at {url}")),
+                .with_context(|| format!("cannot ask the agent at {}", without_password(url))),
         }
     }
 

@@ -44,7 +44,8 @@ pub fn frame(
         ]
     };
     if history.series.is_empty() && !report.has_loss() {
-        out.line(&[(GOOD, wording::without_loss(report))]);
+        let style = if report.inconclusive.is_some() { RISK } else { GOOD };
+        out.paragraph((PLAIN, ""), (style, wording::without_loss(report)));
     } else {
         let (left, right) = (Align::Left, Align::Right);
         let last = format!("Last {span}");

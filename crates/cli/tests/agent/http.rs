@@ -3,15 +3,18 @@
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
-use dropsleuth_lab::needs_root;
+use dropsleuth_lab::{Netns, needs_root, wait_until};
 use serde_json::Value;
 
 use crate::running::{Agent, Scene};
 use crate::support::{Outcome, command, dropsleuth};
+
+const TOKEN: &str = "s3cret-s3cret";
 
 /// A server that gives these answers in turn. The receiver gets each request's head and body.
 fn mock(answers: Vec<String>) -> (String, Receiver<(String, Vec<u8>)>) {
@@ -82,46 +85,101 @@ fn the_server_is_read_only_and_outlasts_bad_and_silent_clients() {
 }
 
 #[test]
-fn other_addresses_need_a_token_and_then_every_request_does() {
+fn with_a_token_only_the_metrics_on_loopback_are_open() {
     needs_root!();
     let scene = Scene::new("eth0");
-    let mut open =
-        command(["agent", "--listen", "0.0.0.0:0", "--netns", scene.server.name(), "--state-dir"]);
-    open.arg(scene.state.path()).env_remove("DROPSLEUTH_TOKEN");
-    scene.server.enter(|| Ok(Outcome::of(&mut open))).unwrap().expect_refusal("needs a token");
-
-    let agent = Agent::start(scene.command().env("DROPSLEUTH_TOKEN", "s3cret"));
-    let offers =
-        [("Bearer s3cret", 200), ("Basic bWU6czNjcmV0", 200), ("Bearer s3cre", 401), ("", 401)];
-    for path in ["/", "/metrics", "/api/v1/report"] {
+    Outcome::of(scene.command().env("DROPSLEUTH_TOKEN", "s3cret")).expect_refusal("too short");
+    let agent = Agent::start(scene.command().env("DROPSLEUTH_TOKEN", TOKEN));
+    agent.catch_up();
+    let offers = [
+        ("Bearer s3cret-s3cret", 200),
+        ("Basic bWU6czNjcmV0LXMzY3JldA==", 200),
+        ("Bearer s3cret", 401),
+        ("", 401),
+    ];
+    for (path, host) in [("/", "localhost"), ("/api/v1/report", "localhost"), ("/metrics", "web")] {
         for (offer, status) in offers {
-            let request = format!("GET {path} HTTP/1.1\r\nAuthorization: {offer}\r\n\r\n");
+            let request =
+                format!("GET {path} HTTP/1.1\r\nHost: {host}\r\nAuthorization: {offer}\r\n\r\n");
             assert_eq!(agent.exchange(&request).0, status, "{path} {offer}");
         }
     }
     let ask = |token| {
         Outcome::of(command(["history", "--agent", &agent.url]).env("DROPSLEUTH_TOKEN", token))
     };
-    ask("s3cret").expect_status(0);
-    ask("wrong").expect_refusal("401");
+    ask(TOKEN).expect_status(0);
+    ask("another token").expect_refusal("401");
 }
 
 #[test]
-fn https_works_for_those_who_trust_the_certificate() {
+fn without_a_token_other_users_get_the_metrics_but_not_the_record() {
     needs_root!();
     let scene = Scene::new("eth0");
-    let [cert, key] =
-        ["cert", "key"].map(|name| scene.state.path().join(name).display().to_string());
+    let agent = Agent::start(&mut scene.command());
+    agent.catch_up();
+    for (path, for_others) in
+        [("/metrics", "200"), ("/", "403"), ("/api/v1/report", "403"), ("/api/v1/recording", "403")]
+    {
+        for (user, status) in [(0, "200"), (65534, for_others)] {
+            let mut curl = Command::new("curl");
+            curl.args(["-qs", "--noproxy", "*", "-o", "/dev/null", "-w", "%{http_code}"]);
+            curl.arg(format!("{}{path}", agent.url)).uid(user);
+            assert_eq!(Outcome::of(&mut curl).stdout, status, "{path} for user {user}");
+        }
+    }
+}
+
+#[test]
+fn off_loopback_it_takes_a_token_and_tls_and_waits_for_its_address() {
+    needs_root!();
+    let (host, folder) = (Netns::new("host").unwrap(), tempfile::tempdir().unwrap());
+    let [cert, key, list] =
+        ["cert", "key", "list"].map(|name| folder.path().join(name).display().to_string());
     let options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=agent \
-        -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+        -addext subjectAltName=IP:10.77.0.1 -addext basicConstraints=critical,CA:FALSE";
     let mut openssl = Command::new("openssl");
     Outcome::of(openssl.args(options.split_whitespace()).args(["-out", &cert, "-keyout", &key]))
         .expect_status(0);
-    Outcome::of(scene.command().args(["--tls-cert", &cert, "--tls-key", &cert]))
-        .expect_refusal("private key");
-    let agent = Agent::start(scene.command().args(["--tls-cert", &cert, "--tls-key", &key]));
-    dropsleuth(["history", "--agent", &agent.url, "--ca-file", &cert]).expect_status(0);
-    dropsleuth(["history", "--agent", &agent.url]).expect_refusal("certificate");
+    let agent = |more: &[&str]| {
+        let mut agent = command(["agent", "--listen", "10.77.0.1:9742", "--interval", "100ms"]);
+        agent.args(["--netns", host.name(), "--state-dir"]).arg(folder.path()).args(more);
+        agent.env("DROPSLEUTH_TOKEN", TOKEN);
+        agent
+    };
+    let run = |command: &mut Command| host.enter(|| Ok(Outcome::of(command))).unwrap();
+    let tls = ["--tls-cert", &cert, "--tls-key", &key];
+    run(agent(&tls).env_remove("DROPSLEUTH_TOKEN")).expect_refusal("needs a token");
+    run(&mut agent(&[])).expect_refusal("needs TLS");
+    run(&mut agent(&["--tls-cert", &cert, "--tls-key", &cert])).expect_refusal("private key");
+
+    // Without any address, the kernel lets a socket bind to every one.
+    host.ip("link set lo up").unwrap();
+    let running = host.enter(|| Ok(Agent::start(&mut agent(&tls)))).unwrap();
+    assert!(running.log.lock().unwrap().contains("no address 10.77.0.1 yet"));
+    host.ip("address add 10.77.0.1/32 dev lo").unwrap();
+    // Nothing listens at the proxy, so an answer shows that it was passed by.
+    let ask = |token: &str, arguments: &[&str]| {
+        let mut client = command(arguments);
+        client.env_remove("NO_PROXY").env_remove("no_proxy").env("DROPSLEUTH_TOKEN", token);
+        run(client.env("ALL_PROXY", "http://127.0.0.1:1"))
+    };
+    let history = |url, more: &[&str]| ask(TOKEN, &[&["history", "--agent", url], more].concat());
+    wait_until("it has a record", || {
+        Ok(history("10.77.0.1", &["--ca-file", &cert]).status == Some(0))
+    })
+    .unwrap();
+    history("10.77.0.1", &[]).expect_refusal("certificate");
+    history("http://10.77.0.1:9742", &["--ca-file", &cert]).expect_refusal("in clear");
+    ask("", &["history", "--agent", "http://me:token@10.77.0.1:9742"]).expect_refusal("in clear");
+    for (line, status) in [("10.77.0.1", 0), ("http://10.77.0.1:9742", 2)] {
+        fs::write(&list, line).unwrap();
+        ask(TOKEN, &["fleet", "--agents", &list, "--ca-file", &cert]).expect_status(status);
+    }
+    for (url, answer) in [("https", "token is missing"), ("http", "speaks only https")] {
+        let mut curl = Command::new("curl");
+        curl.args(["-qs", "--noproxy", "*", "--cacert", &cert]);
+        assert!(run(curl.arg(format!("{url}://10.77.0.1:9742/metrics"))).stdout.contains(answer));
+    }
 }
 
 #[test]
@@ -129,7 +187,7 @@ fn the_token_goes_to_no_proxy_and_follows_no_redirect() {
     let (elsewhere, leaked) = mock(vec!["200 OK".into()]);
     let (url, asked) = mock(vec![format!("302 Found\r\nLocation: {elsewhere}/")]);
     let mut history = command(["history", "--agent", &url]);
-    history.env("DROPSLEUTH_TOKEN", "s3cret").env_remove("NO_PROXY").env_remove("no_proxy");
+    history.env("DROPSLEUTH_TOKEN", TOKEN).env_remove("NO_PROXY").env_remove("no_proxy");
     Outcome::of(history.env("ALL_PROXY", &elsewhere)).expect_refusal("redirect");
     assert!(asked.recv().unwrap().0.contains("authorization: bearer s3cret"));
     assert!(leaked.try_recv().is_err());
@@ -165,6 +223,9 @@ fn an_incident_reaches_a_webhook_that_fails_once_and_alertmanager() {
     assert_eq!(message["status"], "firing");
     assert_eq!(message["incident"]["cause"], "udp-rcvbuf-overflow");
     assert_eq!(message["incident"]["changes"][0]["setting"], "net.ipv4.tcp_rmem");
+    agent.catch_up();
+    assert_eq!(agent.metric("notification_failures_total"), 1.0);
+    assert_eq!(agent.metric("notifications_lost_total"), 0.0);
     let (head, alerts) = next(&alerted);
     assert!(head.starts_with("post /api/v2/alerts "));
     assert_eq!(alerts[0]["labels"]["netns"], scene.server.name());

@@ -146,6 +146,23 @@ fn a_stopped_agent_keeps_its_last_moment_and_a_folder_has_one_agent() {
 }
 
 #[test]
+fn a_time_that_is_not_on_record_is_no_all_clear() {
+    needs_root!();
+    let scene = Scene::new("eth0");
+    let agent = Agent::start(&mut scene.command());
+    agent.catch_up();
+    let past = ["--since", "2h", "--until", "1h"];
+    let asked = dropsleuth(["history", "--agent", &agent.url].iter().chain(&past));
+    let texts = [asked, history(scene.state.path(), &past)].map(|it| it.expect_status(2).stdout);
+    let served =
+        ["/", "/api/v1/report"].map(|path| agent.get(&format!("{path}?since=2h&until=1h")));
+    for text in texts.iter().chain(&served) {
+        assert!(text.contains("Nothing was checked") && !text.contains("No loss"), "{text}");
+    }
+    history(scene.state.path(), &[]).expect_status(0);
+}
+
+#[test]
 fn bad_arguments_are_named() {
     let empty = tempfile::tempdir().unwrap();
     history(empty.path(), &[]).expect_refusal("no flight record");

@@ -60,7 +60,9 @@ fn three_agents_lead_to_the_faulty_one() {
         wait_until(query, || Ok(prometheus.query(query) == Some(value as f64))).unwrap();
     };
     wait_for("count(up) + sum(up)", 9);
-    prometheus.fleet(&[]).expect_status(0);
+    let silent = prometheus.fleet(&[]).expect_status(2).stdout;
+    assert!(silent.contains("No verdict: 1 of 4 hosts") && !silent.contains("No loss"), "{silent}");
+    prometheus.fleet(&["--select", &format!("instance={one}")]).expect_status(0);
     let metrics = servers::client().get(&agents[0].url("/metrics"), &[]).unwrap();
     shipped::assert_served(&String::from_utf8(metrics).unwrap());
 
@@ -93,7 +95,7 @@ fn three_agents_lead_to_the_faulty_one() {
     assert_eq!(only_finding(&report, Cause::UdpRcvbufOverflow).packets, Some(truth));
     assert_eq!(report.losses().count(), 1);
     let text =
-        fleet(&[&direct[..2], &["--ignore", "udp-rcvbuf-overflow"]].concat()).expect_status(0);
+        fleet(&[&direct[..2], &["--ignore", "udp-rcvbuf-overflow"]].concat()).expect_status(2);
     assert!(text.stdout.contains("0 losing packets, 1 missing, 3 healthy"), "{}", text.stdout);
     drop(inside.stdin.take());
     inside.wait().unwrap();

@@ -43,3 +43,11 @@ fn the_alerts_fire_when_they_should_and_only_then() {
         Outcome::of(&mut promtool).expect_status(0);
     }
 }
+
+#[test]
+fn no_shipped_file_sends_the_token_in_clear() {
+    for job in ["prometheus/prometheus.yml", "kubernetes/scrape.yml"] {
+        assert!(read(job).contains("scheme: https"), "{job}");
+    }
+    assert!(read("kubernetes/daemonset.yaml").contains("--tls-cert"));
+}

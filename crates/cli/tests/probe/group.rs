@@ -81,7 +81,9 @@ fn dead_peers_are_unreachable_and_the_rest_goes_on() {
     assert!(cells.iter().all(|cell| cell["lost"] == 0));
 
     sites.star.hosts[5].probe(None, &sites.line("mesh")).expect_refusal("DROPSLEUTH_TOKEN");
-    sites.star.hosts[5].probe(Some("wrong"), &sites.line("halo")).expect_refusal("another token");
+    sites.star.hosts[5]
+        .probe(Some("the wrong token"), &sites.line("halo"))
+        .expect_refusal("another token");
 }
 
 #[test]

@@ -135,7 +135,7 @@ fn without_the_token_the_servers_findings_stay_there() {
     let star = Star::new(Family::V4, 2);
     let (client, server) = (&star.hosts[0], &star.hosts[1]);
     let _server = server.serve(TOKEN);
-    for token in [None, Some("another")] {
+    for token in [None, Some("another token")] {
         drop_at(&server.netns, "input", &[&format!("{MESSAGES} {FIVE}")]);
         let outcome =
             client.probe(token, &format!("rr {} --size 777 -d 1s --json", server.address));

@@ -104,6 +104,10 @@ impl Report {
         let mut all = Self { accounting: Some(Accounting::default()), ..Self::default() };
         for report in reports {
             let host = report.coverage.and_then(|coverage| coverage.host);
+            if let Some(heading) = report.inconclusive {
+                let name = host.as_deref().unwrap_or("one host");
+                all.inconclusive.get_or_insert(format!("No verdict on {name}. {heading}"));
+            }
             let on_host = |finding: Finding| Finding {
                 place: Place { host: host.clone(), ..finding.place },
                 ..finding

@@ -22,6 +22,7 @@ mod mounts;
 mod names;
 mod namespace;
 mod neighbours;
+mod nic_stats;
 mod ovs;
 mod owners;
 mod peers;
@@ -52,6 +53,7 @@ use self::place::{Reach, Visitor};
 use self::process::Target;
 use self::sockets::SocketTables;
 use self::survey::{Chosen, Survey};
+use crate::clock::Clock;
 use crate::netlink::Netlink;
 use crate::netns::{self, NetnsHandle};
 
@@ -61,8 +63,8 @@ pub enum Depth {
     /// Everything.
     Full,
     /// Every device and its counters, but settings and drivers' facts up to 30 s old, and
-    /// `ethtool -S` only for hardware and devices with XDP. While a namespace's counters show no
-    /// new drops at sockets, those that dropped before are repeated as they were last read.
+    /// `ethtool -S` only for devices with XDP and, when it is due, for hardware. While a namespace
+    /// counts no new drops at sockets, those that dropped before are repeated as they were last read.
     Tick,
 }
 
@@ -94,6 +96,7 @@ impl Collector {
             readers: HashMap::new(),
             replies: ReplyBuffer::new().context("cannot allocate memory")?,
             host_sysctls: None,
+            clock: Clock::present(),
         };
         Ok(Self {
             own,
@@ -109,6 +112,11 @@ impl Collector {
 
     pub fn host(&self) -> Host {
         host::describe()
+    }
+
+    /// Dates the snapshots from now on by this setting of the clock.
+    pub fn set_clock(&mut self, clock: Clock) {
+        self.survey.clock = clock;
     }
 
     /// The chosen namespaces; `None` when all are watched.

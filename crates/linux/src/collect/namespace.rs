@@ -13,6 +13,7 @@ use super::driver::{self, DriverFacts};
 use super::ethtool::{Ethtool, ReplyBuffer};
 use super::gaps::{self, Gaps};
 use super::links::{self, Link};
+use super::nic_stats::NicStats;
 use super::owners::Held;
 use super::peers::Peers;
 use super::place::{Place, Places};
@@ -40,6 +41,7 @@ pub struct Round<'a> {
 struct KnownDevice {
     name: String,
     facts: DriverFacts,
+    nic: NicStats,
     held: Option<Held>,
 }
 
@@ -149,7 +151,7 @@ impl NamespaceReader {
 
     fn add_driver_facts(
         &mut self,
-        route: &Netlink,
+        route: &mut Netlink,
         netns: NetnsId,
         links: &mut [Link],
         thorough: bool,
@@ -167,14 +169,26 @@ impl NamespaceReader {
             let mut known = known.filter(|_| !thorough).unwrap_or_else(|| KnownDevice {
                 name: device.name.clone(),
                 facts: DriverFacts::read(&mut ethtool),
+                nic: NicStats::default(),
                 held: held(netns, device),
             });
-            if round.depth == Depth::Full
-                || driver::is_hardware(device)
-                || device.xdp_program.is_some()
-            {
-                let stats = round.gaps.check("driver statistics", known.facts.stats(&mut ethtool));
-                link.device.driver_stats = stats.unwrap_or_default();
+            let read_stats = |known: &mut KnownDevice, ethtool: &mut Ethtool, gaps: &mut Gaps| {
+                gaps.check("driver statistics", known.facts.stats(ethtool)).unwrap_or_default()
+            };
+            if driver::is_hardware(device) {
+                if known.nic.is_due(device, Instant::now()) {
+                    let began = Instant::now();
+                    let stats = read_stats(&mut known, &mut ethtool, round.gaps);
+                    let took = began.elapsed();
+                    // mlx5 and others give link statistics from a cache, which that has refreshed.
+                    if let Ok(Some(fresh)) = links::get(route, link.ifindex) {
+                        link.device.stats = fresh.device.stats;
+                    }
+                    known.nic = NicStats::new(stats, &link.device, began, took);
+                }
+                link.device.driver_stats = known.nic.stats.clone();
+            } else if round.depth == Depth::Full || device.xdp_program.is_some() {
+                link.device.driver_stats = read_stats(&mut known, &mut ethtool, round.gaps);
             }
             known.facts.describe(link);
             self.devices.insert(link.ifindex, known);

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use dropsleuth_core::model::{Namespace, NetnsId, Settings, Snapshot};
 
@@ -12,6 +12,7 @@ use super::gaps::Gaps;
 use super::namespace::{FACTS_LIFETIME, NamespaceReader, Round};
 use super::place::{Place, Reach, Visitor};
 use super::{Depth, conntrack, files, host, sysctls};
+use crate::clock::Clock;
 
 /// A namespace that the user chose.
 #[derive(Debug)]
@@ -29,6 +30,8 @@ pub struct Survey {
     pub readers: HashMap<NetnsId, NamespaceReader>,
     pub replies: ReplyBuffer,
     pub host_sysctls: Option<(Instant, Settings)>,
+    /// Snapshots are dated by it, so that setting the system's clock changes no window's length.
+    pub clock: Clock,
 }
 
 impl Survey {
@@ -49,7 +52,7 @@ impl Survey {
         self.check_chosen(&mut snapshot.namespaces, &lost, gaps);
         snapshot.namespaces.sort_by_key(|namespace| (!namespace.is_host, namespace.id));
         snapshot.took_us = start.elapsed().as_micros() as u64;
-        snapshot.time_us = SystemTime::UNIX_EPOCH.elapsed().ok().map(|t| t.as_micros() as u64);
+        snapshot.time_us = Some(self.clock.now_us());
         snapshot
     }
 

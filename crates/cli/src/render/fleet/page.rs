@@ -15,13 +15,10 @@ const MOST_ROWS: usize = 100;
 const LEAST_ROWS: usize = 20;
 const SHADES: u32 = 5;
 
-/// The overview stands above the findings. `is_blind` says that nothing is known of any host.
-pub fn page(report: &Report, overview: &dyn Section, is_blind: bool) -> Markup {
+/// The overview stands above the findings.
+pub fn page(report: &Report, overview: &dyn Section) -> Markup {
     let lead = html! { style { (PreEscaped(include_str!("heat.css"))) } (overview.html()) };
-    match is_blind {
-        true => html::page("Every host is missing", "", lead),
-        false => html::report_page_after(lead, report, &[]),
-    }
+    html::report_page_after(lead, report, &[])
 }
 
 impl Overview<'_> {
