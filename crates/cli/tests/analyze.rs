@@ -37,7 +37,7 @@ fn every_paste_gets_its_expected_verdict() {
         let report = analyze(&format!("{PASTES}/{name}"));
         let causes: Vec<Cause> = serde_json::from_value(expected["causes"].clone()).unwrap();
         assert!(
-            !report.findings.is_empty()
+            report.findings.is_empty() == causes.is_empty()
                 && report.findings.iter().all(|finding| causes.contains(&finding.cause)),
             "{name}: {report:#?}"
         );
@@ -45,7 +45,7 @@ fn every_paste_gets_its_expected_verdict() {
             let lost: u64 = report.findings.iter().filter_map(|finding| finding.packets).sum();
             assert!(accepted.contains(&lost.into()), "{name}: {lost}");
         }
-        let first = &report.findings[0];
+        let Some(first) = report.findings.first() else { continue };
         match expected["kind"].as_str().unwrap() {
             "cause" => assert!(report.has_loss() && !first.remedies.is_empty(), "{name}"),
             "harmless" => assert!(!report.has_loss(), "{name}"),
@@ -212,6 +212,16 @@ fn bad_input_is_refused_by_name() {
     refuses("program", &(0..=255).cycle().take(5000).collect::<Vec<u8>>(), "binary");
     refuses("future.drops", b"dropsleuth\0\n\x63\0\0\0", "newer");
     refuses("trace.pcap", b"\xd4\xc3\xb2\xa1\x02\0\x04\0", "dropsleuth pcap");
+}
+
+#[test]
+fn input_that_could_show_no_loss_is_no_all_clear() {
+    let files = Files::new();
+    let uname = files.add("uname", "Linux hv 6.1.0-28-amd64 #1 SMP x86_64 GNU/Linux\n");
+    let text = dropsleuth(["analyze", &uname]).expect_status(2).stdout;
+    assert!(text.contains("Nothing was checked") && !text.contains("No loss"), "{text}");
+    let counters = files.add("counters", "UdpRcvbufErrors 0 0.0\n");
+    dropsleuth(["analyze", &uname, &counters]).expect_status(0);
 }
 
 const HOSTILE: &str = "\

@@ -56,7 +56,7 @@ pub fn read(
     ensure!(!is_empty, "it is empty");
     ensure!(
         reader.understood() > before,
-        "nothing in it was recognised; `dropsleuth analyze --help` lists the output that is"
+        "nothing in it was recognised, so nothing was checked; `dropsleuth analyze --help` lists the output that is"
     );
     Ok(())
 }

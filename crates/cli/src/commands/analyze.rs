@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use dropsleuth_core::diagnose_all;
+use dropsleuth_core::parse::text::could_show_loss;
 
 use crate::files::{self, Kind};
 use crate::output::{OutputArgs, Status};
@@ -14,10 +15,10 @@ use crate::render::unread::UnreadLines;
 const FORMATS: &str = "\
 Reads, in any mix and as people paste it:
   ifconfig, ip -s link (also -j), netstat -i/-s, ethtool -S/-g/-k/-l/-i, tc -s qdisc, nstat,
-  ss -m/-l/-i, conntrack -S, ovs-dpctl show, sysctl, uname, dmesg and journal lines, iperf3,
+  ss -m/-l/-i, conntrack -S, ovs-dpctl show, sysctl, uname, uptime, dmesg and journal lines, iperf3,
   netperf, ping, /proc/interrupts, /proc/net/{dev,snmp,snmp6,netstat,softnet_stat,udp,sockstat},
-  /proc/net/stat/*, ftrace and perf script text; sosreports, folders and archives of these;
-  and saved recordings.
+  /proc/net/{stat,bonding}/*, ftrace and perf script text; sosreports, folders and archives of
+  these; and saved recordings.
 
 Examples:
   dropsleuth analyze ticket.txt
@@ -58,5 +59,9 @@ pub fn run(args: Args) -> Result<Status> {
     }
     let unread =
         UnreadLines { lines: &loaded.unread, count: loaded.unread_count, all: args.output.all };
-    args.output.emit(diagnose_all(&loaded.recordings), &[&OverTime(&loaded.recordings), &unread])
+    let mut report = diagnose_all(&loaded.recordings);
+    if report.findings.is_empty() && !loaded.recordings.iter().any(could_show_loss) {
+        report.checked_nothing("the input holds no counter, trace or test that could show loss");
+    }
+    args.output.emit(report, &[&OverTime(&loaded.recordings), &unread])
 }

@@ -34,8 +34,10 @@ pub struct Device {
     pub master: Option<DeviceRef>,
     /// A veth's peer, or the device under a VLAN, macvtap or tunnel.
     pub link: Option<DeviceRef>,
-    /// A bond port that is on standby.
+    /// A bond port that is not in use: on standby, or left out by LACP.
     pub bond_backup: Option<bool>,
+    /// Set for the ports of an 802.3ad bond.
+    pub lacp: Option<Lacp>,
     /// A bridge port's state: `forwarding`, `blocking`, `listening`, `learning` or `disabled`.
     pub bridge_port_state: Option<String>,
     /// The UDP port of a VXLAN or Geneve device.
@@ -70,8 +72,25 @@ impl Device {
         }
         learn_fields!(self, newer: ifindex, kind, driver, mac, mtu, up, carrier, txqueuelen, rx_queues, tx_queues);
         learn_fields!(self, newer: master, link, bond_backup, bridge_port_state, tunnel_port, xdp_program);
-        learn_fields!(self, newer: holder, open_queues, broadcast_queue, rings, channels);
+        learn_fields!(self, newer: lacp, holder, open_queues, broadcast_queue, rings, channels);
         self.offloads.extend(newer.offloads.iter().map(|(name, on)| (name.clone(), *on)));
+    }
+}
+
+/// Whether the switch takes part in LACP on a port.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Lacp {
+    Answered,
+    Unanswered,
+    Unknown,
+}
+
+impl Lacp {
+    /// From the state that the port sends in its own LACP frames.
+    pub fn of_actor_state(state: u8) -> Self {
+        const DEFAULTED_OR_EXPIRED: u8 = 0xc0;
+        if state & DEFAULTED_OR_EXPIRED == 0 { Self::Answered } else { Self::Unanswered }
     }
 }
 

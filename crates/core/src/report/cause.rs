@@ -32,6 +32,7 @@ macro_rules! causes {
 causes! {
     PhysicalLinkErrors = "physical-link-errors", "damaged frames on the link";
     NicRingOverflow = "nic-ring-overflow", "NIC receive ring overflow";
+    BondLacpDown = "bond-lacp-down", "bond port without LACP";
     CloudAllowanceExceeded = "cloud-allowance-exceeded", "cloud allowance exceeded";
     SoftnetBacklogFull = "softnet-backlog-full", "CPU backlog queue full";
     QdiscDrop = "qdisc-drop", "dropped by a qdisc";

@@ -48,7 +48,11 @@ const ALLOWANCES: &[(&str, &str, &str)] = &[
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for mut loss in nic::losses(view, &[Meaning::Allowance]) {
         loss.counters.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
-        let allowance = |label: &str| ALLOWANCES.iter().find(|(word, ..)| label.contains(word));
+        let allowance = |label: &str| {
+            ALLOWANCES
+                .iter()
+                .find(|(word, ..)| label.ends_with(&format!("{word}_allowance_exceeded")))
+        };
         let exceeded: Vec<_> =
             loss.counters.iter().filter_map(|(label, _)| allowance(label)).collect();
         let finding = ledger.book(RULE.cause, &loss);

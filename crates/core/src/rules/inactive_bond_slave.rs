@@ -1,6 +1,7 @@
 //! Standby ports of a bond discard what they receive.
 
 use super::prelude::*;
+use crate::model::Device;
 use crate::view::DeviceView;
 
 pub const RULE: Rule = Rule {
@@ -18,18 +19,20 @@ kernel discards them, because the active port delivers the same frames, and coun
 `rx_dropped` or `rx_nohandler`. The bond shows the sum of its ports.
 
 Nothing is lost and nothing needs to change. dropsleuth reports it only so that the counter \
-does not mislead.";
+does not mislead. A port that failed LACP is another matter: see `bond-lacp-down`.";
 
+/// Where a bond discards what arrives on a port that it does not use.
+pub const DISCARDS: &[Site] =
+    &[Site::reason("UNHANDLED_PROTO"), Site::function("__netif_receive_skb_core")];
 const SIGNATURE: Signature = Signature {
-    sites: &[Site::reason("UNHANDLED_PROTO"), Site::function("__netif_receive_skb_core")],
+    sites: DISCARDS,
     counters: &[Link("rx_dropped"), Link("rx_nohandler")],
     ..Signature::NONE
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    for (spot, device) in
-        view.devices().filter(|(_, device)| device.facts.bond_backup == Some(true))
-    {
+    let is_standby = |port: &Device| port.bond_backup == Some(true) && port.lacp.is_none();
+    for (spot, device) in view.devices().filter(|(_, device)| is_standby(&device.facts)) {
         let Some(loss) = ledger.claim(spot, &SIGNATURE) else { continue };
         let finding = ledger.book(RULE.cause, &loss);
         finding.severity = Severity::Harmless;
@@ -45,8 +48,9 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
 }
 
-fn bond_name<'v>(view: &'v View, port: &DeviceView) -> &'v str {
-    port.master.and_then(|bond| view.device_name(bond)).unwrap_or("a bond")
+pub fn bond_name<'v>(view: &'v View, port: &'v DeviceView) -> &'v str {
+    let named = || port.facts.master.as_ref()?.name.as_deref();
+    port.master.and_then(|bond| view.device_name(bond)).or_else(named).unwrap_or("its bond")
 }
 
 #[cfg(test)]

@@ -11,6 +11,8 @@ mod merged;
 mod needs;
 mod nic;
 mod nic_length_errors;
+#[cfg(test)]
+mod nic_tests;
 mod old_timestamps;
 mod ovs_mtu;
 mod qdisc_limits;
@@ -26,8 +28,10 @@ mod taps;
 #[cfg(test)]
 mod tests;
 mod tunnels;
+mod unread_driver_counters;
 
 mod bad_checksum;
+mod bond_lacp_down;
 mod bpf_program_drop;
 mod bridge_drop;
 mod cloud_allowance_exceeded;
@@ -99,6 +103,7 @@ struct Rule {
 
 /// In the order in which they claim: where two share evidence, the more specific comes first.
 const RULES: &[Rule] = &[
+    bond_lacp_down::RULE,
     inactive_bond_slave::RULE,
     physical_link_errors::RULE,
     nic_ring_overflow::RULE,

@@ -1,23 +1,10 @@
 //! What the rules about NICs share.
 
+use std::collections::BTreeSet;
+
 use super::prelude::*;
 use crate::tables::drivers::{self, Meaning};
-
-/// Words that suggest a lack of buffers in a counter that no table knows.
-pub const BUFFER_WORDS: &[&str] = &[
-    "missed",
-    "nobuf",
-    "no_buf",
-    "no_pbuf",
-    "nodesc",
-    "no_desc",
-    "no_frags",
-    "fifo",
-    "overflow",
-    "overrun",
-    "out_of_buf",
-];
-const DROP_WORDS: &[&str] = &["drop", "discard", "crc", "fcs", "_err", " err"];
+use crate::view::DeviceView;
 
 /// For each device, what its counters of these meanings add up to.
 pub fn losses<'a>(
@@ -47,31 +34,33 @@ pub fn path(view: &View, spot: Spot, stage: &str) -> Vec<Stage> {
     [Stage::losing(stage)].into_iter().chain(view.device_name(spot).map(Stage::passed)).collect()
 }
 
-/// A driver's drop counters that no rule reads, largest first.
-pub fn unread_drops<'a>(view: &'a View<'a>, spot: Spot) -> drivers::Moved<'a> {
-    let Some(device) = view.device(spot).filter(|_| is_hardware(view, spot)) else {
-        return Vec::new();
-    };
-    let mut counters = drivers::unknown(device, DROP_WORDS);
-    // A bad checksum is passed on for the kernel to judge.
-    counters.retain(|(name, _)| {
-        ![BUFFER_WORDS, &["csum", "checksum", "chksum"]]
-            .concat()
-            .iter()
-            .any(|word| name.contains(word))
-    });
-    counters.extend(drivers::moved(device, &[Meaning::OtherDrop]));
-    counters.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
-    counters
-}
-
-/// Tells the reader which alarming counters may be left alone.
-pub fn note_false_alarms(view: &View, ledger: &mut Ledger) {
-    let labels: Vec<String> = losses(view, &[Meaning::NoLoss])
-        .flat_map(|loss| loss.counters)
-        .map(|(label, _)| label)
-        .collect();
+/// Explains the link statistics that repeat harmless counters, and says which may be left alone.
+pub fn clear_false_alarms(view: &View, ledger: &mut Ledger) {
+    let mut labels = BTreeSet::new();
+    for (meaning, repeated_in) in [
+        (&[Meaning::NoLoss], None),
+        (&[Meaning::LengthField], Some(Link("rx_errors"))),
+        (&[Meaning::Filtered], Some(Link("rx_dropped"))),
+    ] {
+        for loss in losses(view, meaning) {
+            if let Some(counter) = repeated_in {
+                ledger.debit(loss.spot, counter, loss.packets);
+            }
+            labels.extend(loss.counters.into_iter().map(|(label, _)| label));
+        }
+    }
     if !labels.is_empty() && !view.is_live() {
         ledger.note(format!("These sound bad but count no lost packet: {}.", list(labels, 4)));
     }
+}
+
+/// What a device's counters of these meanings add up to, on the receiving side.
+pub fn received(device: &DeviceView, meanings: &[Meaning]) -> u64 {
+    let mut counters = drivers::moved(device, meanings);
+    counters.retain(|(label, _)| !drivers::is_transmit(device, label));
+    drivers::sum(&counters)
+}
+
+pub fn read_driver_counters(view: &View, spot: Spot, finding: &mut Finding, why: &str) {
+    finding.next_step(why, view.command(spot, format!("ethtool -S {}", view.device_word(spot))));
 }

@@ -1,7 +1,7 @@
 //! A drop counter rose and nothing explains it.
 
-use super::nic;
 use super::prelude::*;
+use super::{nic, nic_ring_overflow, unread_driver_counters};
 use crate::tables::overlaps;
 
 pub const RULE: Rule = Rule {
@@ -50,7 +50,10 @@ const OUT_DISCARDS: Counter = Protocol("IpOutDiscards");
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let devices: Vec<Spot> = view.devices().map(|(spot, _)| spot).collect();
     let namespaces: Vec<Spot> = view.namespace_spots().collect();
-    devices.iter().for_each(|&spot| driver_counters(view, ledger, spot));
+    for &spot in devices.iter().filter(|&&spot| nic::is_hardware(view, spot)) {
+        unread_driver_counters::check(view, ledger, spot);
+        nic_ring_overflow::check_rx_dropped(view, ledger, spot);
+    }
     for &(counter, candidates) in WATCHED {
         // These two also count sends that failed before there was a packet; the trace sees the real drops.
         if view.is_traced() && [SEND_ERRORS, OUT_DISCARDS].contains(&counter) {
@@ -82,42 +85,6 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
 }
 
-/// A driver's own drop counters that no rule reads. They may overlap, so only the largest is counted.
-fn driver_counters<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
-    let mut counters = nic::unread_drops(view, spot);
-    counters.truncate(4);
-    let Some((label, largest)) = counters.first().cloned() else { return };
-    let link = Link(if label.contains("tx") { "tx_dropped" } else { "rx_dropped" });
-    let is_explained = |finding: &Finding| {
-        finding.place == view.place(spot)
-            || finding.place.device.is_some()
-                && finding.place.device.as_deref() == view.device_name(spot)
-    };
-    // Drivers count in their sums what the other findings on this device have counted already.
-    let counted = ledger
-        .findings()
-        .iter()
-        .filter(|finding| is_explained(finding))
-        .filter_map(|finding| finding.packets)
-        .fold(0, u64::saturating_add);
-    let left = largest.value().saturating_sub(counted.max(ledger.debited(spot, link)));
-    if left == 0 {
-        return;
-    }
-    ledger.debit(spot, link, left);
-    ledger.debit(spot, Link(if label.contains("tx") { "tx_errors" } else { "rx_errors" }), left);
-    let finding = ledger.book(RULE.cause, &Loss::counted(spot, left, counters));
-    finding.confidence = Confidence::Possible;
-    finding.summary = format!(
-        "The driver's counter {label} suggests {} dropped, for a reason that no rule knows.",
-        count(left, "packet")
-    );
-    finding.next_step(
-        "Read it twice to see whether it rises with the trouble, and look its name up in the driver's documentation.",
-        view.command(spot, format!("ethtool -S {}", view.device_word(spot))),
-    );
-}
-
 /// Counters are not read at the same instant, so under steady loss they differ by this much.
 pub(super) fn skew(view: &View, explained: u64) -> u64 {
     let snapshots = &view.recording.snapshots;
@@ -146,11 +113,9 @@ fn advise(view: &View, spot: Spot, finding: &mut Finding) {
             "sudo dropsleuth diagnose".to_owned(),
         );
     }
-    if view.device(spot).is_some_and(|device| device.facts.kind.is_none()) {
-        finding.next_step(
-            "See which of the driver's own counters rises with it.",
-            view.command(spot, format!("ethtool -S {}", view.device_word(spot))),
-        );
+    if nic::is_hardware(view, spot) {
+        let why = "See which of the driver's own counters rises with it.";
+        nic::read_driver_counters(view, spot, finding, why);
     } else if view.is_traced() && view.recording.scoped {
         finding.next_step(
             "The drop may be traced in a neighbouring namespace: watch them all.",

@@ -1,5 +1,6 @@
 //! Drops that healthy traffic causes. Rules run first, so this only sees what none of them claimed.
 
+use super::sent_frees;
 use crate::ledger::Site;
 use crate::model::{
     Audience, DropSite, ETHERTYPE_ARP, IP_PROTOCOL_ICMP, IP_PROTOCOL_ICMPV6, IP_PROTOCOL_TCP,
@@ -92,7 +93,7 @@ pub fn explain(site: &DropSite) -> Option<&'static str> {
         TABLE.iter().find(|(_, sites)| Site::any_matches(sites, site)).map(|(what, _)| *what);
     let is_control = site.ethertype == ETHERTYPE_ARP
         || matches!(site.ip_protocol, None | Some(IP_PROTOCOL_ICMP | IP_PROTOCOL_ICMPV6));
-    listed.or(match site.audience {
+    listed.or_else(|| sent_frees::explain(site)).or(match site.audience {
         _ if site.ethertype == 0 && !site.overflow => Some("buffers that are no network packets"),
         Audience::Group => Some("multicast and broadcast that nobody here asked for"),
         Audience::OtherHost => Some("frames flooded here for another host"),
@@ -106,5 +107,6 @@ pub fn explain(site: &DropSite) -> Option<&'static str> {
 /// Whether a healthy drop here can move a device's or namespace's drop counters.
 pub fn moves_counters(site: &DropSite) -> bool {
     site.ethertype != 0
+        && sent_frees::explain(site).is_none()
         && (site.ip_protocol != Some(IP_PROTOCOL_TCP) || site.audience != Audience::Unicast)
 }

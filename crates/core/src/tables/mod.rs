@@ -5,3 +5,4 @@ pub(crate) mod drivers;
 pub mod healthy;
 mod kernel;
 pub(crate) mod overlaps;
+mod sent_frees;

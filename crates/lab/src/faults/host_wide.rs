@@ -11,10 +11,10 @@ use rustix::net::sockopt;
 
 use super::Flows;
 use super::tcp::{self, Peer};
-use crate::flow::{Flow, SERVICE, receiver};
+use crate::flow::{Flow, SERVICE};
 use crate::host::HostSetting;
 use crate::site::Site;
-use crate::{Expected, Family, Link, craft, traffic, wait_until};
+use crate::{Expected, Family, Link, traffic, wait_until};
 
 /// The pieces of one segmented send all reach the backlog before the CPU can take any from it.
 pub fn softnet_backlog(site: &mut Site) -> Flows {
@@ -95,34 +95,4 @@ pub fn tcp_memory(site: &mut Site) -> Flows {
     let flow = peer.flood(site, stream, Cause::TcpMemoryPressure)?;
     // The limit is the host's, so naming the socket that ran into it is optional.
     Ok(vec![Flow { expected: Some(Expected::on_host(Cause::TcpMemoryPressure)), ..flow }])
-}
-
-/// A switch floods to both ports of an active-backup bond; the standby port ignores its copies.
-pub fn standby_bond_port(site: &mut Site) -> Flows {
-    let subnet = site.subnet();
-    let bond = site.port("server", "bond", subnet, 2)?;
-    let mut bond_port = |stem, host| {
-        Link::bare(
-            site.port("client", stem, subnet, host)?,
-            site.port("server", stem, subnet, host + 1)?,
-        )
-    };
-    let (active, standby) = (bond_port("active", 10)?, bond_port("standby", 20)?);
-    bond.netns.ip(&format!(
-        "link add {0} address {1} up type bond mode active-backup num_grat_arp 0
-         link set dev {2} down
-         link set dev {3} down
-         link set dev {2} master {0}
-         link set dev {3} master {0}",
-        bond.device,
-        bond.mac_text(),
-        active.far.device,
-        standby.far.device,
-    ))?;
-    standby.near.wait_until_up()?;
-    bond.configure(&[])?;
-    let packet = craft::udp(standby.near.at(SERVICE), bond.at(SERVICE), &[0; 100]);
-    let send = craft::packets(&standby.near, &bond, 45, move |_| packet.clone())?;
-    let expected = Expected::at_device(Cause::InactiveBondSlave, &standby.far).or_at(&bond);
-    Ok(vec![Flow::new(expected.harmless(), send, receiver(&bond)?)])
 }

@@ -1,5 +1,6 @@
 //! The catalogue. A fault is named after its cause, with a suffix for a variant.
 
+mod bond;
 mod checksum;
 mod conntrack;
 mod firewall;
@@ -63,6 +64,7 @@ const fn host_wide(name: &'static str, about: &'static str, build: Build) -> Fau
 /// In the order of a packet's way. Their counts differ, so that a mix-up cannot pass.
 #[rustfmt::skip]
 pub static FAULTS: &[Fault] = &[
+    host_wide("bond-lacp-down", "a switch without LACP sends to a port that the bond left out", bond::port_without_lacp),
     host_wide("softnet-backlog-full", "bursts of 40 into a CPU backlog of 10", host_wide::softnet_backlog),
     fault("qdisc-drop", "a sender outruns its tbf qdisc", link::qdisc_at_sender),
     fault("qdisc-drop-forwarded", "a router's tbf qdisc overflows", link::qdisc_at_router),
@@ -129,7 +131,7 @@ pub static FAULTS: &[Fault] = &[
     host_wide("tcp-memory-pressure", "TCP holds more memory than tcp_mem allows", host_wide::tcp_memory),
     fault("other-kernel-drop-macvlan", "bursts of multicast into a short macvlan queue", macvlan::broadcast_queue),
     fault("unhandled-protocol", "harmless: frames of a protocol that nobody speaks", link::unknown_ethertype),
-    host_wide("inactive-bond-slave", "harmless: frames on a bond's standby port", host_wide::standby_bond_port),
+    host_wide("inactive-bond-slave", "harmless: frames on a bond's standby port", bond::standby_port),
     fault("conntrack-eviction", "harmless: a full table evicts unanswered flows", conntrack::eviction),
     fault("several", "twelve faults at once in the same namespaces", |site| together(site, SEVERAL)),
     fault("healthy", "no loss: heavy TCP and UDP over a bridge and a router", healthy::build),

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use dropsleuth_core::model::{Counters, Device, DeviceRef};
+use dropsleuth_core::model::{Counters, Device, DeviceRef, Lacp};
 
 use crate::netlink::{Attributes, Bytes, Netlink, Request};
 
@@ -33,6 +33,7 @@ const INFO_DATA: u16 = 2;
 const INFO_PORT_KIND: u16 = 4;
 const INFO_PORT_DATA: u16 = 5;
 const PORT_STATE: u16 = 1;
+const BOND_PORT_ACTOR_STATE: u16 = 7;
 const VXLAN_LINK: u16 = 3;
 const VXLAN_PORT: u16 = 15;
 const GENEVE_PORT: u16 = 5;
@@ -191,9 +192,13 @@ fn add_kind(link: &mut Link, info: &Attributes<'_>) {
 }
 
 fn add_port_state(device: &mut Device, info: &Attributes<'_>) -> Option<()> {
-    let state = info.get(INFO_PORT_DATA)?.nested().get(PORT_STATE)?.u8_at(0)?;
+    let port = info.get(INFO_PORT_DATA)?.nested();
+    let state = port.get(PORT_STATE)?.u8_at(0)?;
     match &*info.get(INFO_PORT_KIND)?.text() {
-        "bond" => device.bond_backup = Some(state != 0),
+        "bond" => {
+            device.bond_backup = Some(state != 0);
+            device.lacp = port.get(BOND_PORT_ACTOR_STATE)?.u8_at(0).map(Lacp::of_actor_state);
+        }
         "bridge" => {
             device.bridge_port_state = Some((*BRIDGE_PORT_STATES.get(usize::from(state))?).into());
         }

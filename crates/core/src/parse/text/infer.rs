@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::facts::Facts;
 use crate::model::{Device, DeviceRef, Irq, Machine, Namespace, Nic, Snapshot};
+use crate::tables::drivers;
 use crate::text::list;
 
 const KINDS_BY_NAME: &[(&str, &[&str])] = &[
     ("macvtap", &["macvtap", "mvtap"]),
+    ("ipip", &["tunl"]),
     ("tun", &["tap", "tun", "vnet", "vmtap"]),
     ("veth", &["veth", "cali", "lxc", "qvb", "qvo", "fwln", "fwpr"]),
     ("bond", &["bond"]),
@@ -16,6 +18,17 @@ const KINDS_BY_NAME: &[(&str, &[&str])] = &[
     ("geneve", &["genev"]),
     ("wireguard", &["wg"]),
 ];
+const KINDS_BY_DRIVER: &[(&str, &str)] = &[
+    ("bond", "bonding"),
+    ("bridge", "bridge"),
+    ("geneve", "geneve"),
+    ("openvswitch", "openvswitch"),
+    ("tun", "tun"),
+    ("veth", "veth"),
+    ("vxlan", "vxlan"),
+];
+/// A macvtap starts with this length of queue, and a macvlan with twice as much.
+const MACVTAP_QUEUE: u32 = 500;
 /// Trying every set of ports is only affordable for a few.
 const MOST_PORT_CANDIDATES: usize = 12;
 
@@ -34,7 +47,9 @@ pub fn complete(facts: &mut Facts, snapshots: &mut [Snapshot]) {
         for device in namespace.devices.iter_mut().filter(|device| device.kind.is_none()) {
             device.kind = kind_of(device).map(str::to_owned);
             let has_drops = stat(device, "rx_dropped") > 0 || stat(device, "tx_dropped") > 0;
-            if let Some(kind @ ("tun" | "macvtap")) = device.kind.as_deref().filter(|_| has_drops) {
+            if let Some(kind @ ("tun" | "macvtap" | "macvlan")) =
+                device.kind.as_deref().filter(|_| has_drops)
+            {
                 let kind = if kind == "tun" { "tun or tap" } else { kind };
                 facts.assume(format!(
                     "{} was taken for a {kind}; `ip -d link` would tell.",
@@ -57,9 +72,9 @@ fn stat(device: &Device, name: &str) -> u64 {
 
 /// The kind of a device whose source does not tell it.
 pub fn kind_of(device: &Device) -> Option<&'static str> {
-    let by_driver = ["tun", "veth", "bridge", "vxlan", "geneve"]
-        .into_iter()
-        .find(|kind| device.driver.as_deref() == Some(kind));
+    let by_driver =
+        KINDS_BY_DRIVER.iter().find(|(_, driver)| device.driver.as_deref() == Some(driver));
+    let by_driver = by_driver.map(|(kind, _)| *kind);
     let by_name = KINDS_BY_NAME
         .iter()
         .find(|(_, starts)| starts.iter().any(|start| device.name.starts_with(start)));
@@ -68,7 +83,11 @@ pub fn kind_of(device: &Device) -> Option<&'static str> {
     match &device.link {
         _ if device.name == "lo" => Some("loopback"),
         _ if by_driver.is_some() => by_driver,
-        Some(_) if errors_are_drops => Some("macvtap"),
+        // Both kinds count each receive error as a drop too.
+        Some(_) if errors_are_drops => {
+            let is_tap = device.txqueuelen == Some(MACVTAP_QUEUE) || device.name.contains("tap");
+            Some(if is_tap { "macvtap" } else { "macvlan" })
+        }
         Some(link)
             if link
                 .name
@@ -79,6 +98,8 @@ pub fn kind_of(device: &Device) -> Option<&'static str> {
         }
         // Calico and OpenStack call veths `tap...`, but a real tap has no link.
         Some(link) if link.ifindex.is_some() && !device.name.starts_with("macvtap") => Some("veth"),
+        // Hardware may be given any name.
+        _ if device.driver.as_deref().is_some_and(drivers::has_rows) => None,
         _ => by_name.map(|(kind, _)| *kind),
     }
 }
@@ -177,14 +198,15 @@ fn find_ports(facts: &mut Facts, devices: &mut [Device], bond: usize) {
 
 /// A port that sends next to nothing and discards most of what it gets is on standby.
 fn mark_standby_ports(facts: &mut Facts, devices: &mut [Device]) {
-    for device in devices.iter_mut().filter(|device| device.bond_backup == Some(false)) {
+    let may_be_standby = |port: &Device| port.bond_backup == Some(false) && port.lacp.is_none();
+    for device in devices.iter_mut().filter(|device| may_be_standby(device)) {
         let received = stat(device, "rx_packets");
         if received > 0
-            && stat(device, "rx_dropped") >= received / 3
+            && stat(device, "rx_dropped").max(stat(device, "rx_nohandler")) >= received / 3
             && stat(device, "tx_packets") <= received / 20
         {
             device.bond_backup = Some(true);
-            facts.assume("Bond ports that send next to nothing and discard much of what they get were taken to be on standby; /proc/net/bonding would tell.");
+            facts.assume("Bond ports that send next to nothing and discard much of what they get were taken to be on standby. One that failed LACP looks the same; /proc/net/bonding would tell.");
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::facts::Format;
 use super::words::{after, number_after, only_if, scaled, starts_with_any};
 use super::{Row, TextReader, ifconfig};
-use crate::model::{Device, DeviceRef};
+use crate::model::{Device, DeviceRef, Lacp};
 
 const KINDS: &[&str] = &[
     "bond",
@@ -29,6 +29,14 @@ const KINDS: &[&str] = &[
     "vrf",
     "vxlan",
     "wireguard",
+];
+/// Link types that only one kind of device has.
+const TUNNEL_LINKS: &[(&str, &str)] = &[
+    ("link/gre", "gre"),
+    ("link/gre6", "ip6gre"),
+    ("link/ipip", "ipip"),
+    ("link/sit", "sit"),
+    ("link/tunnel6", "ip6tnl"),
 ];
 const OTHER_LINES: &[&str] = &[
     "altname ",
@@ -77,7 +85,13 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
             heading(reader, row, flags)?
         }
         [link, ..] if link.starts_with("link/") => {
-            reader.device_facts().mac = row.words.get(1).map(|mac| mac.to_string());
+            let device = reader.device_facts();
+            device.mac = row.words.get(1).map(|mac| mac.to_string());
+            let tunnel = TUNNEL_LINKS.iter().find(|(name, _)| *name == link);
+            device.kind = device.kind.take().or(tunnel.map(|(_, kind)| (*kind).to_owned()));
+            if after(&row.words, "parentbus") == Some("virtio") {
+                device.driver.get_or_insert_with(|| "virtio_net".to_owned());
+            }
             let end = (reader.facts.netns, reader.device_facts().name.clone());
             reader
                 .facts
@@ -91,7 +105,10 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
                 number_after(&row.words, "dstport").map(|port| if port == 0 { 8472 } else { port });
         }
         ["bond_slave", "state", state, ..] => {
-            reader.device_facts().bond_backup = Some(state == "BACKUP")
+            let device = reader.device_facts();
+            device.bond_backup = Some(state == "BACKUP");
+            let actor = number_after(&row.words, "ad_actor_oper_port_state");
+            device.lacp = actor.map(Lacp::of_actor_state).or(device.lacp);
         }
         ["bridge_slave", "state", state, ..] => {
             reader.device_facts().bridge_port_state = Some(state.to_owned())

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::facts::{Format, Owner};
 use super::words::only_if;
 use super::{Row, TextReader, ip_link, load_tests};
-use crate::model::{Interval, Qdisc};
+use crate::model::{Interval, Lacp, Qdisc};
 
 /// Parsed JSON takes some tens of times the room of its text.
 const LONGEST: usize = 16 << 20;
@@ -88,7 +88,11 @@ fn link(reader: &mut TextReader, item: &Value) -> Option<()> {
         .map(ip_link::reference);
     device.tunnel_port = small(&info["info_data"]["port"]).and_then(|port| port.try_into().ok());
     match (info["info_slave_kind"].as_str(), text(&info["info_slave_data"]["state"])) {
-        (Some("bond"), Some(state)) => device.bond_backup = Some(state == "BACKUP"),
+        (Some("bond"), Some(state)) => {
+            device.bond_backup = Some(state == "BACKUP");
+            let actor = small(&info["info_slave_data"]["ad_actor_oper_port_state"]);
+            device.lacp = actor.and_then(|state| state.try_into().ok()).map(Lacp::of_actor_state);
+        }
         (Some("bridge"), state) => device.bridge_port_state = state,
         _ => {}
     }

@@ -14,6 +14,7 @@ pub const LOG_KEYWORDS: &[&str] = &[
     "bad gso",
     "SYN flooding",
     "over-mtu packet",
+    "No 802.3ad response",
 ];
 const MONTHS: &[&str] =
     &["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];

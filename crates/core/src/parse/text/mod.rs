@@ -3,8 +3,10 @@
 //! Every line is offered to each format in turn, so formats are known by content and may be mixed.
 //! A command line above them only lends what the output lacks: a device, a namespace, a host.
 
+mod bonding;
 mod command;
 mod ethtool;
+mod evidence;
 mod facts;
 mod ifconfig;
 mod infer;
@@ -28,6 +30,7 @@ mod tests;
 
 use serde::Serialize;
 
+pub use evidence::could_show_loss;
 pub use infer::kind_of;
 pub use kernel_log::LOG_KEYWORDS;
 
@@ -84,6 +87,7 @@ struct State {
     device: Option<usize>,
     /// The rest belongs to a file that is known and tells nothing of loss.
     skipping: bool,
+    bonding: bonding::State,
     ethtool: ethtool::State,
     ip_link: ip_link::State,
     json: json::State,
@@ -106,6 +110,7 @@ const FORMATS: &[fn(&mut TextReader, &Row) -> Option<()>] = &[
     json::read,
     trace_events::read,
     kernel_log::read,
+    bonding::read,
     proc_tables::read,
     ip_link::read,
     ifconfig::read,

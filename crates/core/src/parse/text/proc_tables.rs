@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::facts::{Format, Owner};
 use super::words::{integer, only_if, starts_with_any, value_of};
 use super::{Row, TextReader};
-use crate::model::{Counters, DeviceRef};
+use crate::model::Counters;
 use crate::parse::procfs::{self, StatTable};
 
 /// The first lines of files that are known, and tell nothing of loss.
@@ -17,20 +17,6 @@ const IGNORED_FILES: &[&str] = &[
     "ifIndex",
 ];
 const OVS_LINES: &[&str] = &["flows:", "masks:", "port ", "cache:", "caches:", "masks-cache:"];
-const BONDING_LINES: &[&str] = &[
-    "Ethernet Channel Bonding",
-    "Bonding Mode:",
-    "Primary Slave:",
-    "MII ",
-    "Up Delay",
-    "Down Delay",
-    "Peer Notification",
-    "Speed:",
-    "Duplex:",
-    "Link Failure Count:",
-    "Permanent HW addr:",
-    "Slave queue ID:",
-];
 const MOST_CPUS: usize = 8192;
 
 #[derive(Default)]
@@ -43,7 +29,6 @@ pub struct State {
     /// The CPU columns of /proc/interrupts.
     cpus: Option<usize>,
     datapath: bool,
-    bonding: Option<Option<String>>,
 }
 
 pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
@@ -68,7 +53,7 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
     } else if starts_with_any(row.text, IGNORED_FILES) {
         reader.state.skipping = true;
     } else if !starts_with_any(row.text, &["Inter-|", "face |bytes"]) {
-        return [sockstat, datapath, bonding, interrupts].iter().find_map(|read| read(reader, row));
+        return [sockstat, datapath, interrupts].iter().find_map(|read| read(reader, row));
     }
     Some(())
 }
@@ -160,28 +145,6 @@ fn datapath(reader: &mut TextReader, row: &Row) -> Option<()> {
         }
     }
     reader.state.tables.datapath = true;
-    Some(())
-}
-
-fn bonding(reader: &mut TextReader, row: &Row) -> Option<()> {
-    if let Some(active) = row.text.strip_prefix("Currently Active Slave: ") {
-        reader.state.tables.bonding = Some(Some(active.to_owned()));
-    } else if let Some(port) = row.text.strip_prefix("Slave Interface: ") {
-        let is_backup =
-            reader.state.tables.bonding.get_or_insert(None).as_ref().map(|active| active != port);
-        let bond = reader.command.device.clone();
-        let port = reader.facts.device_index(port);
-        let port = reader.facts.device(port);
-        port.bond_backup = is_backup.or(Some(false));
-        port.master.get_or_insert(DeviceRef { name: bond, ..DeviceRef::default() });
-    } else {
-        only_if(
-            starts_with_any(row.text, &BONDING_LINES[..3])
-                || reader.state.tables.bonding.is_some()
-                    && starts_with_any(row.text, BONDING_LINES),
-        )?;
-        reader.state.tables.bonding.get_or_insert(None);
-    }
     Some(())
 }
 

@@ -1,6 +1,6 @@
 //! Lists of sockets: `ss` (also with `-m`, `-l`, `-i`, `-p`), `netstat -an`, `/proc/net/{udp,tcp}`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::facts::{Format, Owner};
@@ -44,6 +44,10 @@ pub struct State {
     /// How many sockets with each pair of addresses this listing has had. Unset without a heading.
     listed: Option<HashMap<String, usize>>,
     in_other_family: bool,
+    /// The latest socket's address is `*`, which ss has used for IPv4 and for both families.
+    is_starred: bool,
+    /// The sockets of this listing, none of which is another's alias.
+    kept: HashSet<usize>,
 }
 
 pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
@@ -62,8 +66,11 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
     {
         let socket = procfs::udp_line(row.text, reader.origin())
             .or(procfs::tcp_listener_line(row.text, reader.origin()));
+        reader.state.sockets.is_starred = false;
         socket.into_iter().for_each(|socket| begin(reader, socket, Format::Procfs));
     } else if let Some(socket) = listed_socket(reader, row) {
+        let local = row.words.iter().find(|word| word.contains(':'));
+        reader.state.sockets.is_starred = local.is_some_and(|local| local.starts_with('*'));
         begin(reader, socket, Format::Detailed);
         details(reader, row);
     } else {
@@ -148,15 +155,33 @@ fn keep(reader: &mut TextReader, socket: &Socket, nth: usize, format: Format) {
     {
         return;
     }
-    // Tools write "any address" in several ways.
-    let local = socket
-        .local
-        .map(|local| (Some(local.ip()).filter(|ip| !ip.is_unspecified()), local.port()));
-    let next = reader.facts.namespace().sockets.len();
-    let key = (reader.facts.netns, (socket.kind, format!("{local:?} {:?}", socket.remote), nth));
-    let index = *reader.facts.sockets.entry(key).or_insert(next);
+    store(reader, socket, nth, format);
+}
+
+/// The socket's place in its namespace's list. Another listing may have shown it already.
+fn index_of(reader: &mut TextReader, socket: &Socket, nth: usize) -> usize {
+    let (state, next) = (&mut reader.state.sockets, reader.facts.namespace().sockets.len());
+    let key = |host: &str| {
+        let port = socket.local.map(|local| local.port());
+        (reader.facts.netns, (socket.kind, format!("{host} {port:?} {:?}", socket.remote), nth))
+    };
+    let (host, aliases): (String, &[&str]) = match socket.local.map(|local| local.ip()) {
+        _ if state.is_starred => ("*".to_owned(), &["::", "0.0.0.0"]),
+        Some(ip) => (ip.to_string(), if ip.is_unspecified() { &["*"] } else { &[] }),
+        None => (String::new(), &[]),
+    };
+    let mut known =
+        aliases.iter().filter_map(|alias| reader.facts.sockets.get(&key(alias)).copied());
+    let (alias, key) = (known.find(|index| !state.kept.contains(index)), key(&host));
+    let index = *reader.facts.sockets.entry(key).or_insert(alias.unwrap_or(next));
+    state.kept.insert(index);
+    index
+}
+
+fn store(reader: &mut TextReader, socket: &Socket, nth: usize, format: Format) {
+    let index = index_of(reader, socket, nth);
     let sockets = &mut reader.facts.namespace().sockets;
-    sockets.resize_with(next.max(index + 1), Socket::default);
+    sockets.resize_with(sockets.len().max(index + 1), Socket::default);
     // The index stands in for the inode, which most listings lack.
     sockets[index].learn(&Socket { inode: Some(index as u64 + 1), drops: None, ..socket.clone() });
     if let Some(drops) = socket.drops {
@@ -190,6 +215,13 @@ fn details(reader: &mut TextReader, row: &Row) {
         }
         socket.drops = field("d");
         keep(reader, &socket, nth, Format::Detailed);
+    }
+    // One quiet connection stands for all, to show that retransmissions were looked at.
+    if row.text.contains("cwnd:")
+        && reader.facts.sockets.is_empty()
+        && let Some((socket, nth)) = reader.state.sockets.latest.clone()
+    {
+        store(reader, &socket, nth, Format::Detailed);
     }
     let resent = value_of(&row.words, "retrans:").and_then(|pair| integer(pair.split_once('/')?.1));
     let number = |name| value_of(&row.words, name).and_then(integer);

@@ -158,6 +158,79 @@ UNCONN 0      0      0.0.0.0:514        0.0.0.0:*         users:((\"rsyslogd\",p
 }
 
 #[test]
+fn listeners_of_two_families_on_one_port_stay_apart() {
+    let listener = |local, queued, drops| {
+        format!(
+            "LISTEN {queued} 2 {local} *:*\n\t skmem:(r0,rb131072,t0,tb16384,f0,w0,o0,bl0,d{drops})\n"
+        )
+    };
+    for heading in ["", "State Recv-Q Send-Q Local Address:Port Peer Address:Port\n"] {
+        for (quiet, full, named) in [
+            ("0.0.0.0:8080", "[::]:8080", "tcp [::]:8080"),
+            ("[::]:8080", "0.0.0.0:8080", "tcp 0.0.0.0:8080"),
+            ("*:8080", ":::8080", "tcp [::]:8080"),
+        ] {
+            let (quiet, full) = (listener(quiet, 0, 0), listener(full, 3, 18));
+            for rows in [quiet.clone() + &full, full + &quiet] {
+                let text = format!("TcpExtListenOverflows 18 0.0\n{heading}{rows}");
+                let report = expect(&text, &[(ListenQueueOverflow, Some(18))]);
+                assert_eq!(report.findings[0].place.socket.as_deref(), Some(named), "{text}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_starred_socket_is_the_same_in_another_tool() {
+    expect(
+        "$ ss -uam\nUNCONN 0 0 *:514 *:*\n\t skmem:(r0,rb212992,t0,tb212992,f0,w0,o0,bl0,d400)\n$ cat /proc/net/udp6\n\
+         12: 00000000000000000000000000000000:0202 00000000000000000000000000000000:0000 07 00000000:00000000 \
+         00:00000000 00000000 0 0 771 2 0000000000000000 400\n",
+        &[(UdpRcvbufOverflow, Some(400))],
+    );
+}
+
+#[test]
+fn only_a_macvtap_has_a_ring_and_only_lacp_makes_a_backup_port_lose() {
+    let link = |heading, details, dropped, unhandled| {
+        format!(
+            "7: {heading}\n{details}\nRX: bytes packets errors dropped missed mcast\n 9000 90 {dropped} {dropped} 0 0\n\
+             RX errors: length crc frame fifo overrun nohandler\n 0 0 0 0 0 {unhandled}\n"
+        )
+    };
+    let upper =
+        |qlen| link(format!("net1@eth0: <UP,LOWER_UP> mtu 1500 qlen {qlen}"), String::new(), 8, 0);
+    expect(&upper(500), &[(TapQueueFull, Some(8))]);
+    expect(&upper(1000), &[(UnexplainedDrop, Some(8))]);
+    let port = |lacp| {
+        let heading = "eth1: <SLAVE,UP,LOWER_UP> mtu 1500 master bond0".to_owned();
+        link(heading, format!("bond_slave state BACKUP mii_status UP {lacp}"), 0, 80)
+    };
+    expect(&port("ad_aggregator_id 2 ad_actor_oper_port_state 69"), &[(BondLacpDown, Some(80))]);
+    assert_eq!(expect(&port(""), &[]).findings[0].cause, InactiveBondSlave);
+}
+
+#[test]
+fn a_description_of_a_host_could_show_no_loss() {
+    for (text, could) in [
+        ("Linux hv 6.1.0-28-amd64 #1 SMP x86_64 GNU/Linux", false),
+        ("net.core.rmem_max = 212992", false),
+        ("2: eth0: <UP,LOWER_UP> mtu 1500 qdisc mq state UP", false),
+        ("[    1.5] usb 1-1: new device", false),
+        ("rx_packets: 5", false),
+        ("qdisc pfifo 1: root limit 9p", false),
+        ("UNCONN 0 0 0.0.0.0:53 0.0.0.0:*", false),
+        ("ESTAB 0 0 10.0.0.1:22 10.0.0.2:4000", false),
+        ("ESTAB 0 0 10.0.0.1:22 10.0.0.2:4000\n cubic rto:204 cwnd:10 segs_out:90", true),
+        ("rx_out_of_buffer: 0", true),
+        ("UdpRcvbufErrors 0 0.0", true),
+        (OLD_IFCONFIG, true),
+    ] {
+        assert_eq!(could_show_loss(&parse(text).recordings[0]), could, "{text}");
+    }
+}
+
+#[test]
 fn conntrack_is_summed_over_cpus() {
     let cpu = |cpu, failed| {
         format!(

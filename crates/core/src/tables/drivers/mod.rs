@@ -3,8 +3,12 @@
 mod rows;
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
-use self::rows::{DRIVERS, GENERIC};
+pub use self::rows::{
+    BUFFER_WORDS, DROP_WORDS, ERROR_WORDS, OVERFLOW_IN_FRAME_COLUMN, OVERFLOW_IN_RX_DROPPED,
+};
+use self::rows::{DRIVERS, GENERIC, HARMLESS_WORDS};
 use crate::view::{Change, Changes, DeviceView};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +20,16 @@ pub enum Meaning {
     DamagedFrame,
     /// Longer than the port accepts.
     Oversize,
+    /// Shorter than Ethernet allows, and otherwise intact.
+    Undersize,
+    /// Too long or too short: the counter does not say which.
+    WrongLength,
+    /// The frame's length field is odd. It counts as a length error, and is passed on.
+    LengthField,
+    /// Any of length, overrun, CRC and frame errors.
+    FrameColumn,
+    /// For an address that the port does not have. It counts in `rx_dropped`.
+    Filtered,
     /// The cloud queued or dropped the packet.
     Allowance,
     CorrectedBits,
@@ -45,26 +59,55 @@ pub fn driver_of<'d>(device: &'d DeviceView) -> Option<&'d str> {
     })
 }
 
-/// The rows of its driver. For an excerpt that could be of several, the first row of each name.
-fn rows_of(device: &DeviceView) -> Rows {
-    if let Some(name) = driver_of(device) {
-        return DRIVERS
-            .iter()
-            .filter(|driver| driver.name == name)
-            .flat_map(|driver| driver.rows)
-            .copied()
-            .collect();
-    }
-    let is_generic =
-        |name: &&str| SUMS.contains(name) || GENERIC.iter().any(|(_, names)| names.contains(name));
+fn is_generic(name: &str) -> bool {
+    GENERIC.iter().any(|(_, names)| names.contains(&name))
+}
+
+/// For an excerpt that could be of several drivers: the first row of each name.
+static ROWS_OF_ANY: LazyLock<Rows> = LazyLock::new(|| {
     let mut rows = Rows::new();
     for &(meaning, names) in DRIVERS.iter().flat_map(|driver| driver.rows) {
-        let is_taken = |name: &&str| rows.iter().any(|(_, taken)| taken.contains(name));
-        if !names.iter().any(|name| is_generic(name) || is_taken(name)) {
+        let is_taken = |name: &str| rows.iter().any(|(_, taken)| taken.contains(&name));
+        let is_ambiguous = |name: &&str| SUMS.contains(name) || is_generic(name) || is_taken(name);
+        if meaning == Meaning::NoLoss || !names.iter().any(is_ambiguous) {
             rows.push((meaning, names));
         }
     }
     rows
+});
+
+fn rows_of(device: &DeviceView) -> Rows {
+    let Some(name) = driver_of(device) else {
+        return if device.driver_stats.is_empty() { Rows::new() } else { ROWS_OF_ANY.clone() };
+    };
+    let Some(driver) = DRIVERS.iter().find(|driver| driver.name == name) else {
+        // What is harmless in every driver that has it is no alarm in a related one.
+        let is_harmless = |meaning| matches!(meaning, Meaning::NoLoss | Meaning::CorrectedBits);
+        return ROWS_OF_ANY.iter().copied().filter(|(meaning, _)| is_harmless(*meaning)).collect();
+    };
+    let mut rows = driver.rows.to_vec();
+    if name == "i40e" {
+        rows.push((i40e_rx_dropped(device).unwrap_or(Meaning::RingOverflow), &["rx_dropped"]));
+    }
+    rows
+}
+
+/// i40e moved the ring's discards to `rx_missed_errors`, and left frames that were too large.
+fn i40e_rx_dropped(device: &DeviceView) -> Option<Meaning> {
+    let has = |name| device.driver_stats.get(name).is_some();
+    if has("rx_missed_errors")
+        || has("port.rx_discards")
+        || device.stats.moved("rx_missed_errors").is_some()
+    {
+        Some(Meaning::Oversize)
+    } else {
+        has("port.rx_dropped").then_some(Meaning::RingOverflow)
+    }
+}
+
+/// Whether the excerpt is too short to tell the ring's discards from oversized frames.
+pub fn overflow_may_be_oversize(device: &DeviceView) -> bool {
+    driver_of(device) == Some("i40e") && i40e_rx_dropped(device).is_none()
 }
 
 /// The counters that moved, by name without queue numbers. The queues' sum and the driver's own total
@@ -92,54 +135,88 @@ fn labelled<'a>(device: &DeviceView, name: &str, change: Change<'a>) -> (String,
     (format!("{} {name}", device.facts.name).trim_start().to_owned(), change)
 }
 
+/// A counter's own name, from its label.
+pub fn name_in<'l>(device: &DeviceView, label: &'l str) -> &'l str {
+    label.strip_prefix(&device.facts.name).unwrap_or(label).trim_start()
+}
+
+/// Whether the counter with this label is about sending. The first direction in its name decides.
+pub fn is_transmit(device: &DeviceView, label: &str) -> bool {
+    let name = name_in(device, label).to_lowercase();
+    let mut words = name.split(|c: char| !c.is_ascii_alphabetic());
+    words
+        .find(|word| word.starts_with("rx") || word.starts_with("tx"))
+        .is_some_and(|word| word.starts_with("tx"))
+}
+
 pub fn sum(moved: &Moved) -> u64 {
     moved.iter().map(|(_, change)| change.value()).fold(0, u64::saturating_add)
 }
 
 /// The counters of a device that have one of these meanings and moved. They add up.
 pub fn moved<'a>(device: &DeviceView<'a>, meanings: &[Meaning]) -> Moved<'a> {
-    let own = totals(&device.driver_stats);
-    let largest_of_each =
-        |rows: &[(Meaning, &[&str])], find: &dyn Fn(&str) -> Option<Change<'a>>| -> Moved<'a> {
-            let largest = |names: &[&str]| {
-                names
-                    .iter()
-                    .rev()
-                    .filter_map(|name| Some(labelled(device, name, find(name)?)))
-                    .max_by_key(|(_, change)| change.value())
-            };
-            rows.iter()
-                .filter(|(meaning, _)| meanings.contains(meaning))
-                .filter_map(|(_, names)| largest(names))
-                .collect()
-        };
-    let generic = largest_of_each(GENERIC, &|name| {
-        let readings =
-            [own.get(name).copied(), device.stats.moved(name), device.queue_stats.moved(name)];
-        readings.into_iter().flatten().max_by_key(Change::value)
-    });
-    let specific = if own.is_empty() {
-        Vec::new()
-    } else {
-        largest_of_each(&rows_of(device), &|name| own.get(name).copied())
+    let (own, rows) = (totals(&device.driver_stats), rows_of(device));
+    let reading = |name: &str| {
+        let of_link = [device.stats.moved(name), device.queue_stats.moved(name)];
+        let of_link = of_link.into_iter().flatten().filter(|_| is_generic(name));
+        own.get(name).copied().into_iter().chain(of_link).max_by_key(Change::value)
     };
+    let largest_of_each = |rows: &[(Meaning, &[&str])], applies: &dyn Fn(&str) -> bool| {
+        let largest = |names: &[&str]| {
+            let names = names.iter().rev().filter(|name| applies(name));
+            names
+                .filter_map(|name| Some(labelled(device, name, reading(name)?)))
+                .max_by_key(|(_, change)| change.value())
+        };
+        rows.iter()
+            .filter(|(meaning, _)| meanings.contains(meaning))
+            .filter_map(|(_, names)| largest(names))
+            .collect::<Moved>()
+    };
+    let specific = largest_of_each(&rows, &|_| true);
+    let generic =
+        largest_of_each(GENERIC, &|name| !rows.iter().any(|(_, names)| names.contains(&name)));
     if sum(&specific) >= sum(&generic) { specific } else { generic }
+}
+
+/// Whether `ethtool -S` showed a receive counter of this meaning, moved or not.
+pub fn lists(device: &DeviceView, meaning: Meaning) -> bool {
+    let rows = rows_of(device);
+    let has_meaning = |name: String| {
+        let mut rows = rows.iter().chain(GENERIC);
+        !name.starts_with("tx") && rows.any(|row| row.0 == meaning && row.1.contains(&&*name))
+    };
+    device.driver_stats.iter().any(|(name, _)| has_meaning(without_queue(name)))
+}
+
+fn sounds_like(name: &str, words: &[&str]) -> bool {
+    let name = name.to_lowercase().replace("uncorrect", "");
+    let has_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
+    has_any(words) && !has_any(HARMLESS_WORDS)
 }
 
 /// The counters that moved, are in no row, and have one of these words in their names.
 pub fn unknown<'a>(device: &DeviceView<'a>, words: &[&str]) -> Moved<'a> {
-    let own = totals(&device.driver_stats);
-    let rows = if own.is_empty() { Rows::new() } else { rows_of(device) };
+    let (own, rows) = (totals(&device.driver_stats), rows_of(device));
     let is_listed = |name: &str| rows.iter().chain(GENERIC).any(|(_, names)| names.contains(&name));
     let is_repeat = |name: &str| SUMS.contains(&name) && device.stats.get(name).is_some();
-    let sounds_so =
-        |name: &str| words.iter().any(|word| name.contains(word)) && !name.contains("byte");
-    let strange = own.into_iter().filter(|(name, _)| {
-        !is_listed(name) && !is_repeat(name) && sounds_so(&name.to_lowercase())
-    });
+    let strange = own
+        .into_iter()
+        .filter(|(name, _)| sounds_like(name, words) && !is_listed(name) && !is_repeat(name));
     let mut moved: Moved = strange.map(|(name, change)| labelled(device, &name, change)).collect();
     moved.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
     moved
+}
+
+/// Whether a link statistic or a driver's counter says anything about loss, even that there is none.
+pub fn bears_on_loss(name: &str) -> bool {
+    let (plain, lower) = (without_queue(name), name.to_lowercase());
+    let mut words = [BUFFER_WORDS, DROP_WORDS, ERROR_WORDS, &["nohandler"]].into_iter().flatten();
+    is_known(&plain) || is_generic(&plain) || words.any(|word| lower.contains(word))
+}
+
+pub fn has_rows(driver: &str) -> bool {
+    DRIVERS.iter().any(|known| known.name == driver)
 }
 
 /// Whether some driver has a counter of this name.

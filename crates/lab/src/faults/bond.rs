@@ -1,0 +1,54 @@
+//! Bonds with a port that they do not use. Loading their module adds a device to the host.
+
+use anyhow::Result;
+use dropsleuth_core::report::Cause;
+
+use super::Flows;
+use crate::flow::{Flow, SERVICE, receiver};
+use crate::site::Site;
+use crate::{Expected, Link, Port, craft, wait_until};
+
+/// A switch floods to both ports of an active-backup bond; the standby port ignores its copies.
+pub fn standby_port(site: &mut Site) -> Flows {
+    let (bond, unused) = bond_with_unused_port(site, "active-backup num_grat_arp 0")?;
+    let expected = Expected::at_device(Cause::InactiveBondSlave, &unused.far).or_at(&bond);
+    Ok(vec![flow(expected.harmless(), &bond, &unused, 45)?])
+}
+
+/// Without a partner, an 802.3ad bond keeps to its first port.
+pub fn port_without_lacp(site: &mut Site) -> Flows {
+    let (bond, unused) = bond_with_unused_port(site, "802.3ad")?;
+    let expected = Expected::at_device(Cause::BondLacpDown, &unused.far).saying("no LACP partner");
+    Ok(vec![flow(expected, &bond, &unused, 55)?])
+}
+
+fn bond_with_unused_port(site: &mut Site, mode: &str) -> Result<(Port, Link)> {
+    let subnet = site.subnet();
+    let bond = site.port("server", "bond", subnet, 2)?;
+    let (name, address) = (&bond.device, bond.mac_text());
+    bond.netns.ip(&format!("link add {name} address {address} up type bond mode {mode}"))?;
+    let mut add_port = |stem, host| -> Result<Link> {
+        let link = Link::bare(
+            site.port("client", stem, subnet, host)?,
+            site.port("server", stem, subnet, host + 1)?,
+        )?;
+        let port = &link.far.device;
+        bond.netns.ip(&format!("link set dev {port} down\nlink set dev {port} master {name}"))?;
+        link.near.wait_until_up()?;
+        Ok(link)
+    };
+    let used = add_port("used", 10)?;
+    wait_until("the bond uses its first port", || {
+        let details = bond.netns.run(&format!("ip -d link show dev {}", used.far.device))?;
+        Ok(details.contains("state ACTIVE"))
+    })?;
+    let unused = add_port("unused", 20)?;
+    bond.configure(&[])?;
+    Ok((bond, unused))
+}
+
+fn flow(expected: Expected, bond: &Port, link: &Link, count: u64) -> Result<Flow> {
+    let packet = craft::udp(link.near.at(SERVICE), bond.at(SERVICE), &[0; 100]);
+    let send = craft::packets(&link.near, bond, count, move |_| packet.clone())?;
+    Ok(Flow::new(expected, send, receiver(bond)?))
+}
