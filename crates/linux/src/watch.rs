@@ -1,6 +1,6 @@
 //! Watches a live host: counters and trace, read in step with each other.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use dropsleuth_core::model::{
@@ -101,7 +101,12 @@ impl Sampler {
         let before = self.tracer.as_mut().map(Tracer::read).unwrap_or_default();
         let mut snapshot = self.collector.snapshot(depth);
         if let Ok(tracer) = &mut self.tracer {
-            snapshot.drops = join(before, tracer.read());
+            let late = tracer.read().into_iter().map(|it| Tally { while_reading: it.events, ..it });
+            let mut tallies: Vec<_> = before.into_iter().chain(late).collect();
+            self.collector.place_stations(&mut tallies, &snapshot);
+            snapshot.drops = join(tallies);
+            self.collector.add_routes_back(&mut snapshot.drops);
+            snapshot.resent = tracer.resent();
             snapshot.trace_misses = tracer.misses();
         }
         self.add_owners(&mut snapshot);
@@ -149,25 +154,25 @@ impl Sampler {
     }
 }
 
-/// The drops from before a snapshot's counters were read and from meanwhile, as one list.
-fn join(mut tallies: Vec<Tally>, while_reading: Vec<Tally>) -> Vec<Tally> {
-    let known: HashMap<DropSite, usize> =
-        tallies.iter().enumerate().map(|(index, tally)| (tally.site.clone(), index)).collect();
-    for late in while_reading {
-        match known.get(&late.site).map(|&index| &mut tallies[index]) {
-            Some(tally) => {
-                tally.events += late.events;
-                tally.packets += late.packets;
-                tally.while_reading += late.events;
-                tally.examples.extend(late.examples);
-                if let Some(ring) = &late.ring {
-                    tally.ring.get_or_insert_default().add(ring);
-                }
-            }
-            None => tallies.push(Tally { while_reading: late.events, ..late }),
+/// One tally for each site.
+fn join(tallies: Vec<Tally>) -> Vec<Tally> {
+    const EXAMPLES_KEPT: usize = 16;
+    let mut joined = BTreeMap::<DropSite, Tally>::new();
+    for more in tallies {
+        let Some(tally) = joined.get_mut(&more.site) else {
+            joined.insert(more.site.clone(), more);
+            continue;
+        };
+        tally.events += more.events;
+        tally.packets += more.packets;
+        tally.while_reading += more.while_reading;
+        tally.examples.extend(more.examples);
+        tally.examples.truncate(EXAMPLES_KEPT);
+        if let Some(ring) = &more.ring {
+            tally.ring.get_or_insert_default().add(ring);
         }
     }
-    tallies
+    joined.into_values().collect()
 }
 
 /// One observation, from [`Watch::start`] to [`Watch::finish`], kept in memory.
@@ -188,6 +193,7 @@ impl Watch {
         let mut sampler = Sampler::new(options)?;
         let mut latest = sampler.snapshot(Depth::Full);
         latest.drops.clear();
+        latest.resent.clear();
         let (snapshots, started) = (Vec::new(), Instant::now());
         let mut watch = Self {
             sampler,

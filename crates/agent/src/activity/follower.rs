@@ -183,6 +183,7 @@ fn take_events(snapshot: &mut Snapshot, cookies: &HashMap<NetnsId, Option<u64>>)
         trace_misses: take(&mut snapshot.trace_misses),
         log: take(&mut snapshot.log),
         firewalls: take(&mut snapshot.firewalls),
+        resent: take(&mut snapshot.resent),
         machine: snapshot.machine.take().filter(|machine| !machine.taps.is_empty()).map(Box::new),
         ..Activity::default()
     }

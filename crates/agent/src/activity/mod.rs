@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use dropsleuth_core::model::{
-    Counters, Device, Firewall, LogLine, Machine, Name, Namespace, NetnsId, Snapshot, Socket,
-    SocketKind, Tally, is_default,
+    Counters, Destination, Device, Firewall, LogLine, Machine, Name, Namespace, NetnsId, Resent,
+    Snapshot, Socket, SocketKind, Tally, is_default,
 };
 use dropsleuth_core::rules::may_count_loss;
 use serde::{Deserialize, Serialize};
@@ -136,6 +136,8 @@ pub struct Activity {
     pub log: Vec<LogLine>,
     #[serde(skip_serializing_if = "is_default")]
     pub firewalls: Vec<Firewall>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resent: Vec<(Resent, u64)>,
     /// Read while a tap was dropping.
     #[serde(skip_serializing_if = "is_default")]
     pub machine: Option<Box<Machine>>,
@@ -198,10 +200,15 @@ fn troubled<'a>(
 ) -> std::collections::BTreeSet<Thing> {
     let counted = things.iter().filter(|(_, entry)| entry.is_troubled());
     let traced = drops.flat_map(|(netns, site)| {
-        let Some(netns) = netns else { return [Some(Thing::Host), None, None] };
-        let device = site.ifindex.map(|ifindex| Thing::Device(netns, ifindex));
+        let Some(netns) = netns else { return [Some(Thing::Host), None, None, None, None] };
+        let exit = match site.destination {
+            Some(Destination::Port(port)) => Some(port),
+            _ => None,
+        };
+        let [device, entry, exit] =
+            [site.ifindex, site.entry, exit].map(|it| Some(Thing::Device(netns, it?)));
         let socket = site.socket.map(|inode| Thing::Socket(netns, inode));
-        [Some(Thing::Namespace(netns)), device, socket]
+        [Some(Thing::Namespace(netns)), device, entry, exit, socket]
     });
     let things = counted.map(|(thing, _)| thing.clone()).chain(traced.flatten());
     let with_homes =

@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dropsleuth_core::model::{
-    DropSite, Firewall, LogLine, Machine, Namespace, NetnsId, Recording, Snapshot, Tally,
+    DropSite, Firewall, LogLine, Machine, Namespace, NetnsId, Recording, Resent, Snapshot, Tally,
 };
 
 use super::{Activity, Entry, Facts, Follower, Netns, Thing, parts, troubled};
 
 const EXAMPLES_KEPT: usize = 8;
+const PEERS_KEPT: usize = 4096;
 const MACHINES_KEPT: usize = 64;
 const LOG_LINES_KEPT: usize = 200;
 
@@ -20,6 +21,7 @@ pub struct Totals {
     trace_misses: u64,
     log: Vec<LogLine>,
     firewalls: BTreeMap<NetnsId, Firewall>,
+    resent: BTreeMap<Resent, u64>,
     machines: Vec<Machine>,
 }
 
@@ -62,6 +64,12 @@ impl Totals {
         let room = LOG_LINES_KEPT.saturating_sub(self.log.len());
         self.log.extend(activity.log.into_iter().take(room));
         activity.firewalls.into_iter().for_each(|reading| reading.add_to(&mut self.firewalls));
+        for (resent, times) in activity.resent {
+            if self.resent.len() < PEERS_KEPT || self.resent.contains_key(&resent) {
+                let sum = self.resent.entry(resent).or_default();
+                *sum = sum.saturating_add(times);
+            }
+        }
         self.machines.extend(activity.machine.map(|machine| *machine));
         if self.machines.len() > MACHINES_KEPT {
             // One tap that drops all day must not push out the only reading of another.
@@ -142,10 +150,10 @@ impl Totals {
     fn involved(&self, known: &BTreeMap<Thing, Entry>) -> BTreeSet<Thing> {
         let drops = self.drops.keys().map(|(netns, site)| (*netns, site));
         let mut involved = troubled(&self.things, drops);
-        let mut joined = Vec::new();
-        for thing in &involved {
+        let mut open: Vec<Thing> = involved.iter().cloned().collect();
+        while let Some(thing) = open.pop() {
             let (Some(home), Some(device)) =
-                (thing.netns(), known.get(thing).and_then(Entry::device))
+                (thing.netns(), known.get(&thing).and_then(Entry::device))
             else {
                 continue;
             };
@@ -156,11 +164,11 @@ impl Totals {
                     known.range(ids).next_back().and_then(|(thing, _)| thing.netns())
                 });
                 if let (Some(netns), Some(ifindex)) = (netns, other.ifindex) {
-                    joined.extend([Thing::Namespace(netns), Thing::Device(netns, ifindex)]);
+                    let joined = [Thing::Namespace(netns), Thing::Device(netns, ifindex)];
+                    open.extend(joined.into_iter().filter(|thing| involved.insert(thing.clone())));
                 }
             }
         }
-        involved.extend(joined);
         involved
     }
 
@@ -206,6 +214,7 @@ impl Totals {
         if let Some(last) = snapshots.last_mut() {
             (last.time_us, last.trace_misses) = (Some(span.end_us), self.trace_misses);
             last.log.clone_from(&self.log);
+            last.resent = self.resent.clone().into_iter().collect();
             last.firewalls = self.firewalls.values().cloned().collect();
         }
         Recording { snapshots, ..blank.clone() }

@@ -120,7 +120,6 @@ fn advice(label: &str, advice: &[Advice]) -> Markup {
 
 fn closing(report: &Report) -> Markup {
     let set_aside = report.accounting.as_ref().map_or(&[][..], |accounting| &accounting.set_aside);
-    let harmless = wording::harmless(report).count() as u64;
     html! {
         @if let Some(line) = wording::bottom_line(report) { p { strong { (line) } } }
         @for note in &report.notes { p.muted { (note) } }
@@ -128,9 +127,9 @@ fn closing(report: &Report) -> Markup {
             h2 { "Not checked" }
             ul { @for gap in &report.unchecked { li { (gap.what) ": needs " (gap.needs) } } }
         }
-        @if harmless > 0 {
+        @if let Some(background) = wording::background(report) {
             details open[!report.has_loss()] {
-                summary { (count(harmless, "harmless finding")) }
+                summary { (background) }
                 @for finding in wording::harmless(report) { (card(finding)) }
             }
         }

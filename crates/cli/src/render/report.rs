@@ -2,7 +2,7 @@
 
 use anstyle::Style;
 use dropsleuth_core::report::{Advice, Finding, Report, Severity};
-use dropsleuth_core::text::{count, list, number};
+use dropsleuth_core::text::number;
 
 use super::terminal::{BOLD, COMMAND, DIM, GOOD, LOSS, PLAIN, RISK, Span, Terminal};
 use super::wording;
@@ -133,13 +133,8 @@ fn closing(out: &mut Terminal, report: &Report, all: bool, harmless_shown: bool)
     } else if let Some(line) = wording::bottom_line(report) {
         out.line(&[(BOLD, &line)]);
     }
-    let hidden = wording::harmless(report).count() as u64;
-    if hidden > 0 && !harmless_shown {
-        let titles: std::collections::BTreeSet<_> =
-            wording::harmless(report).map(|finding| finding.cause.name()).collect();
-        let text =
-            format!("{} hidden (--all): {}.", count(hidden, "harmless finding"), list(titles, 3));
-        out.paragraph((PLAIN, ""), (DIM, &text));
+    if let Some(background) = wording::background(report).filter(|_| !harmless_shown) {
+        out.paragraph((PLAIN, ""), (DIM, &format!("{background} (--all).")));
     }
     for (index, item) in
         report.accounting.iter().filter(|_| all).flat_map(|sum| &sum.set_aside).enumerate()

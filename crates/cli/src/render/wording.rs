@@ -1,5 +1,7 @@
 //! Phrases that the terminal report and the page share.
 
+use std::collections::BTreeMap;
+
 use dropsleuth_core::report::{Coverage, Direction, Finding, Place, Report, Severity};
 use dropsleuth_core::text::{count, number, share};
 
@@ -69,6 +71,23 @@ pub fn bottom_line(report: &Report) -> Option<String> {
     let explained = number(accounting.explained);
     (total > 0)
         .then(|| format!("Accounted for: {explained} of {}.", count(total, "dropped packet")))
+}
+
+/// All harmless findings in one line.
+pub fn background(report: &Report) -> Option<String> {
+    let mut kinds: BTreeMap<(bool, &str), u64> = BTreeMap::new();
+    for finding in harmless(report) {
+        let what = finding.background.as_deref();
+        let sum = kinds.entry((what.is_none(), what.unwrap_or(finding.cause.name()))).or_default();
+        *sum = sum.saturating_add(finding.packets.unwrap_or(0));
+    }
+    let parts = kinds.into_iter().map(|((is_cause, what), packets)| match (is_cause, packets) {
+        (true, 0) => what.to_owned(),
+        (true, _) => format!("{} of {what}", count(packets, "packet")),
+        (false, _) => count(packets, what),
+    });
+    let parts = parts.collect::<Vec<_>>().join(", ");
+    (!parts.is_empty()).then(|| format!("Background, not worth acting on: {parts}"))
 }
 
 pub fn harmless(report: &Report) -> impl Iterator<Item = &Finding> {

@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use crate::model::{DropSite, Example};
 use crate::report::Evidence;
 use crate::text::{count, list};
-use crate::view::{Change, Spot, TracedDrops};
+use crate::view::{Change, Course, Spot, TracedDrops, View};
 
 pub const TRACE_ORIGIN: &str = "trace: kfree_skb";
 
@@ -34,6 +35,28 @@ impl<'a> Loss<'a> {
 
     pub fn examples(&self) -> impl Iterator<Item = &'a Example> {
         self.traced.iter().flat_map(|drops| drops.examples.iter().copied())
+    }
+
+    pub fn destinations(&self) -> BTreeSet<IpAddr> {
+        self.examples().filter_map(|example| Some(example.flow?.destination)).collect()
+    }
+
+    pub fn course(&self, view: &View) -> Course {
+        view.course(self.spot, &self.traced)
+    }
+
+    /// Takes away the traced drops at the sites that `is_it` accepts, if there are any.
+    pub fn take(&mut self, is_it: impl Fn(&DropSite) -> bool) -> Option<Self> {
+        let traced = self.traced.extract_if(.., |drops| is_it(drops.site)).collect();
+        let mut part = Loss { traced, ..self.emptied() };
+        part.packets = part.traced_packets();
+        self.packets = self.packets.saturating_sub(part.packets);
+        // A counter is read a moment after the trace, and may be that far ahead.
+        let blur = part.traced.iter().map(|drops| drops.blur).fold(0, u64::saturating_add);
+        if self.traced.is_empty() && self.packets <= blur {
+            part.packets += std::mem::take(&mut self.packets);
+        }
+        (part.packets > 0).then_some(part)
     }
 
     pub fn has_site(&self, is_it: impl Fn(&DropSite) -> bool) -> bool {

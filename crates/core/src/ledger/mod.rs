@@ -53,6 +53,8 @@ pub struct Ledger<'a> {
     dropping: Vec<[Vec<Spot>; 2]>,
     debits: HashMap<(Spot, Counter), u64>,
     findings: Vec<Finding>,
+    /// By the index of the finding.
+    totals: HashMap<usize, Spot>,
     notes: Vec<String>,
     set_aside: BTreeMap<&'static str, u64>,
 }
@@ -81,6 +83,7 @@ impl<'a> Ledger<'a> {
             unclaimed,
             debits: HashMap::new(),
             findings: Vec::new(),
+            totals: HashMap::new(),
             notes: view.recording.notes.clone(),
             set_aside: BTreeMap::new(),
         };
@@ -218,6 +221,9 @@ impl<'a> Ledger<'a> {
     pub fn book(&mut self, cause: Cause, loss: &Loss<'a>) -> &mut Finding {
         self.settle(loss.spot, loss.packets, overlaps::of(cause));
         let confidence = if loss.proven { Confidence::Confirmed } else { Confidence::Likely };
+        if loss.is_total() {
+            self.totals.insert(self.findings.len(), loss.spot);
+        }
         let finding = self.remark(cause, confidence, loss.spot);
         finding.packets = Some(loss.packets);
         finding.evidence = loss.evidence();
@@ -287,6 +293,17 @@ impl<'a> Ledger<'a> {
 
     pub fn findings(&self) -> &[Finding] {
         &self.findings
+    }
+
+    /// The findings from this index on.
+    pub fn since(&mut self, index: usize) -> impl Iterator<Item = &mut Finding> {
+        self.findings[index..].iter_mut()
+    }
+
+    /// The findings whose counts are totals of unknown age.
+    pub fn totals(&mut self) -> impl Iterator<Item = (Spot, &mut Finding)> {
+        let findings = self.findings.iter_mut().enumerate();
+        findings.filter_map(|(index, finding)| Some((*self.totals.get(&index)?, finding)))
     }
 
     pub fn has(&self, cause: Cause) -> bool {

@@ -40,6 +40,8 @@ pub struct Device {
     pub lacp: Option<Lacp>,
     /// A bridge port's state: `forwarding`, `blocking`, `listening`, `learning` or `disabled`.
     pub bridge_port_state: Option<String>,
+    /// A bridge port that may not talk to other isolated ports.
+    pub bridge_isolated: Option<bool>,
     /// The UDP port of a VXLAN or Geneve device.
     pub tunnel_port: Option<u16>,
     /// How many multicast and broadcast frames may wait for the macvlans of one lower device.
@@ -72,7 +74,7 @@ impl Device {
         }
         learn_fields!(self, newer: ifindex, kind, driver, mac, mtu, up, carrier, txqueuelen, rx_queues, tx_queues);
         learn_fields!(self, newer: master, link, bond_backup, bridge_port_state, tunnel_port, xdp_program);
-        learn_fields!(self, newer: lacp, holder, open_queues, broadcast_queue, rings, channels);
+        learn_fields!(self, newer: lacp, bridge_isolated, holder, open_queues, broadcast_queue, rings, channels);
         self.offloads.extend(newer.offloads.iter().map(|(name, on)| (name.clone(), *on)));
     }
 }

@@ -32,6 +32,8 @@ pub struct DropRule {
     pub text: String,
     /// The command that lists its chain.
     pub listing: String,
+    /// The start of a command that puts a rule at the head of its chain.
+    pub insertion: Option<String>,
     /// The rise of its counter since the reading before. Unset without either.
     pub packets: Option<u64>,
     /// It matches only packets that conntrack found invalid.

@@ -19,6 +19,7 @@ mod machine;
 mod measurement;
 mod namespace;
 mod recording;
+mod resent;
 mod socket;
 mod thin;
 mod trace;
@@ -32,6 +33,7 @@ pub use machine::*;
 pub use measurement::*;
 pub use namespace::*;
 pub use recording::*;
+pub use resent::*;
 pub use socket::*;
 pub use trace::*;
 

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Counters, Firewall, Host, Machine, Measurement, Namespace, NeighbourTable, Origin, Settings,
-    SoftnetCpu, Tally, Tracing,
+    Counters, Firewall, Host, Machine, Measurement, Namespace, NeighbourTable, Origin, Resent,
+    Settings, SoftnetCpu, Tally, Tracing,
 };
 use crate::report::Unchecked;
 
@@ -58,6 +58,9 @@ pub struct Snapshot {
     pub machine: Option<Machine>,
     /// Drops traced since the previous snapshot was complete.
     pub drops: Vec<Tally>,
+    /// How often TCP sent something again since then, as far as it was traced.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub resent: Vec<(Resent, u64)>,
     /// What firewall rules did since the previous snapshot.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub firewalls: Vec<Firewall>,

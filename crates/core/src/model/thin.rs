@@ -28,6 +28,7 @@ impl Snapshot {
             levels: self.levels.clone(),
             machine: self.machine.clone(),
             drops: self.drops.clone(),
+            resent: self.resent.clone(),
             firewalls: self.firewalls.clone(),
             trace_misses: self.trace_misses,
             log: self.log.clone(),

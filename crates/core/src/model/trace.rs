@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{CpuSet, NetnsId, Origin, Socket};
+use super::{CpuSet, NetnsId, Origin, Socket, is_default};
 
 /// How drops were traced.
 #[skip_serializing_none]
@@ -43,6 +43,69 @@ pub struct DropSite {
     pub overflow: bool,
     /// The ring of the tun, tap or macvtap that the packet was meant for, where it could be read.
     pub ring: Option<RingFill>,
+    /// Unset at a socket, and for packets of no special kind.
+    pub content: Option<Content>,
+    /// The same TCP segment was dropped here before: its sender learnt nothing from that.
+    #[serde(skip_serializing_if = "is_default")]
+    pub repeated: bool,
+    pub way: Option<Way>,
+    /// The device or bridge port that the packet came in by, if that is not the site's own.
+    pub entry: Option<u32>,
+    /// The VLAN of a frame that came in by a bridge port.
+    pub vlan: Option<u16>,
+    /// Where a frame that a bridge handled was going.
+    pub destination: Option<Destination>,
+    /// What the tracer saw of a bridged frame, until `entry` or `destination` takes its place.
+    #[serde(skip)]
+    pub station: Option<Station>,
+}
+
+/// What a packet is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Content {
+    /// A TCP SYN or SYN-ACK.
+    Opening,
+    /// A TCP segment with data.
+    Data,
+    Acknowledgement,
+    /// A TCP RST, or a FIN without data.
+    Closing,
+    /// UDP from a service's port to a client's.
+    Answer,
+    Ping,
+    /// ARP, neighbour solicitation, router advertisement or DHCP.
+    Addressing,
+    /// Other broadcast and link-local multicast of UDP, ICMP or IGMP.
+    Chatter,
+}
+
+/// Whether a packet had come in by the site's device, or was about to leave by it.
+///
+/// Before the stack has taken a packet in (XDP, the CPU backlog), it looks as if it were leaving.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Way {
+    In,
+    Out,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Destination {
+    /// Behind the bridge port with this ifindex.
+    Port(u32),
+    /// The bridge does not know it, and has no other port.
+    NoOtherPort,
+    /// Every port of the bridge leads to a watched device, and none of them has the address.
+    Nobody,
+}
+
+/// A MAC address of a frame.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Station {
+    Sender([u8; 6]),
+    Receiver([u8; 6]),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -130,6 +193,10 @@ pub struct Example {
     pub flow: Option<Flow>,
     /// Bytes from the network header on.
     pub length: u32,
+    /// The same for each segment of a merged packet.
+    pub segment_length: Option<u32>,
+    /// For a packet that failed the reverse-path check: whether any route leads to its sender.
+    pub has_route_back: Option<bool>,
     /// The memory that the packet is charged as.
     pub true_size: u32,
     pub ttl: Option<u8>,

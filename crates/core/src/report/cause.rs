@@ -68,6 +68,7 @@ causes! {
     InactiveBondSlave = "inactive-bond-slave", "frames on a standby bond port";
     FecCorrectedBits = "fec-corrected-bits", "bit errors repaired by FEC";
     ConntrackEviction = "conntrack-eviction", "idle conntrack entries evicted";
+    UnusedPort = "unused-port", "frames at an unused port";
 }
 
 impl Cause {

@@ -73,6 +73,9 @@ pub struct Finding {
     /// The names of guests that its texts hold, besides `place.vm`. `--redact` needs them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub guests: Vec<String>,
+    /// For a drop that no application missed, what one of the packets was: `late answer`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub background: Option<String>,
     /// The remedies that `tune` can carry out. Plans are made from recordings, never from reports.
     #[serde(skip)]
     pub fixes: Vec<Fix>,
@@ -156,6 +159,7 @@ impl Finding {
             next_steps: Vec::new(),
             notes: Vec::new(),
             guests: Vec::new(),
+            background: None,
             fixes: Vec::new(),
         }
     }

@@ -1,6 +1,7 @@
 //! An XDP, tc, cgroup or socket program told the kernel to drop.
 
 use super::prelude::*;
+use crate::model::Way;
 
 pub const RULE: Rule = Rule {
     cause: Cause::BpfProgramDrop,
@@ -19,6 +20,8 @@ and tc's `police` action.
 It shows as XDP, TC_INGRESS, TC_EGRESS, BPF_CGROUP_EGRESS or SOCKET_FILTER in the trace, in \
 the driver's XDP counters, and in the drops of an `ingress` or `clsact` qdisc. tcpdump does \
 not see what XDP drops.
+
+Broadcasts and link-local multicast that a filter drops are background.
 
 The program's own policy decides: find the program, and ask its owner why.";
 
@@ -51,7 +54,7 @@ const SOCKET: Signature = Signature {
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for (spot, device) in view.devices() {
         let word = || view.device_word(spot);
-        if let Some(xdp) = ledger.claim(spot, &XDP) {
+        if let Some(xdp) = wanted(view, ledger, spot, &XDP, "An XDP program") {
             let program = device.facts.xdp_program;
             let name =
                 program.map_or("An XDP program".to_owned(), |id| format!("XDP program {id}"));
@@ -63,20 +66,40 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             finding.path = view.lost_after(spot, "XDP");
             finding.note("tcpdump does not show these packets: XDP runs before capture.");
         }
-        if let Some(loss) = ledger.claim(spot, &TC) {
-            let is_egress = loss.has_site(|site| site.reason.as_deref() == Some("TC_EGRESS"));
+        if let Some(loss) = wanted(view, ledger, spot, &TC, "A tc filter") {
+            let is_egress = loss.has_site(|site| {
+                site.reason.as_deref() == Some("TC_EGRESS")
+                    || site.function == "__dev_queue_xmit"
+                    || site.way == Some(Way::Out)
+            });
             let hook = if is_egress { "egress" } else { "ingress" };
             let look = view.command(spot, format!("tc -s filter show dev {} {hook}", word()));
-            report(view, ledger, &loss, "A tc filter", look).path = if is_egress {
-                view.lost_leaving(spot, Some("tc filter"))
-            } else {
-                view.lost_after(spot, "tc filter")
-            };
+            let finding = report(view, ledger, &loss, "A tc filter", look);
+            if is_egress {
+                finding.path = view.lost_leaving(loss.course(view), Some("tc filter"));
+            } else if !loss.traced.is_empty() {
+                finding.path = view.lost_after(loss.course(view), "tc filter");
+            } else if device.qdiscs.iter().any(|qdisc| qdisc.facts.kind == "clsact") {
+                // Its counter is for both directions.
+                let look = format!("tc -s filter show dev {} egress", word());
+                finding.next_step("It may be on the way out instead.", view.command(spot, look));
+            }
         }
     }
     for loss in ledger.claim_everywhere(&SOCKET) {
         report(view, ledger, &loss, "A cgroup or socket filter", "bpftool cgroup tree".to_owned());
     }
+}
+
+fn wanted<'a>(
+    view: &View,
+    ledger: &mut Ledger<'a>,
+    spot: Spot,
+    signature: &Signature,
+    filter: &str,
+) -> Option<Loss<'a>> {
+    let loss = ledger.claim(spot, signature)?;
+    background::without_broadcasts(view, ledger, RULE.cause, loss, filter)
 }
 
 fn report<'l, 'a>(
@@ -92,7 +115,8 @@ fn report<'l, 'a>(
         view.on_device(loss.spot),
         count(loss.packets, "packet")
     );
-    finding.remedy("Find the program, and change its policy if these packets are wanted.", look);
+    finding.remedy("If these packets are wanted, change the program's policy.", None);
+    finding.next_step("Find the program.", look);
     finding
 }
 

@@ -34,7 +34,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         } else {
             Confidence::Possible
         };
-        finding.path = view.lost_after(loss.spot, "conntrack insert");
+        finding.path = view.lost_after(loss.course(view), "conntrack insert");
         finding.summary = format!(
             "{} lost a race to insert a conntrack entry: another packet had just taken the same addresses and ports.",
             count(loss.packets, "packet"),

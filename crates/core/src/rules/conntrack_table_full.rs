@@ -74,7 +74,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             Some(loss) => {
                 finding.confidence =
                     if is_full { Confidence::Confirmed } else { Confidence::Likely };
-                finding.path = view.lost_after(loss.spot, "conntrack");
+                finding.path = view.lost_after(loss.course(view), "conntrack");
                 finding.summary = format!(
                     "The conntrack table was full, so {} that began new connections had to be dropped.",
                     count(loss.packets, "packet")

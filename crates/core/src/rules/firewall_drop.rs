@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::firewall_blame::{Basis, Blame, Readings};
 use super::prelude::*;
-use crate::model::DropRule;
+use crate::model::{Content, DropRule, DropSite, Flow, IP_PROTOCOL_TCP};
 
 pub const RULE: Rule = Rule {
     cause: Cause::FirewallDrop,
@@ -23,6 +23,8 @@ The trace shows it as NETFILTER_DROP, without the rule. Conntrack's own drops lo
 and are told apart by its counters. The rule is named from the rules' own counters, and by \
 following the traced packets through the ruleset; where several rules fit, they are listed \
 instead. Without tracing, only rules that have a counter are seen.
+
+A FIN or RST that conntrack no longer knows, broadcasts and link-local multicast are background.
 
 If the packets are wanted, accept them before that rule.";
 
@@ -58,21 +60,88 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 .collect(),
         };
         for (blame, mut loss) in shares {
+            ledger.debit(loss.spot, Conntrack("drop"), loss.packets);
+            let first_new = ledger.findings().len();
+            late_closings(view, ledger, &blame, &mut loss);
+            let wanted =
+                background::without_broadcasts(view, ledger, RULE.cause, loss, "The firewall");
+            if let Blame::Rule(rule, _) = blame {
+                ledger.since(first_new).for_each(|it| it.place.rule = Some(label(rule)));
+            }
+            let Some(mut loss) = wanted.map(Loss::on_its_device) else { continue };
             // The examples of a site that several rules share may be another rule's.
             if matches!(blame, Blame::Rule(_, Basis::Counter | Basis::Examples)) {
                 loss.traced.iter_mut().for_each(|drops| drops.examples.clear());
             }
-            ledger.debit(loss.spot, Conntrack("drop"), loss.packets);
             let finding = ledger.book(RULE.cause, &loss);
-            finding.path = view.lost_after(loss.spot, "firewall");
+            let flow = loss.examples().find_map(|example| example.flow);
+            finding.path = view.lost_either_way(loss.course(view), "firewall");
             match blame {
                 Blame::Rule(rule, basis) => {
                     name_rule(view, finding, &loss, rule, basis, &readings);
+                    let_through(view, loss.spot, rule, flow, finding);
                 }
                 Blame::Undecided(rules) => list_candidates(view, finding, &loss, &rules),
             }
             finding.note("If this is intended, --ignore firewall-drop counts it as harmless.");
         }
+    }
+}
+
+/// Conntrack forgets a half-closed connection after a minute, and then finds its last FIN invalid.
+fn late_closings<'a>(view: &View, ledger: &mut Ledger<'a>, blame: &Blame, loss: &mut Loss<'a>) {
+    let is_closing = |site: &DropSite| site.content == Some(Content::Closing);
+    let closings = loss.traced.iter().filter(|drops| is_closing(drops.site));
+    let counted = closings.map(|it| it.events.saturating_sub(it.blur)).fold(0, u64::saturating_add);
+    let invalid = view.namespace(loss.spot).conntrack.or_zero("invalid");
+    let is_for_invalid = matches!(blame, Blame::Rule(rule, _) if rule.only_invalid);
+    if !is_for_invalid && invalid < counted.max(1) {
+        return;
+    }
+    let Some(late) = loss.take(is_closing).map(Loss::on_its_device) else { return };
+    let summary = format!(
+        "{}: FINs and RSTs without data, of connections that conntrack no longer knew.",
+        dropped(view, &late)
+    );
+    let finding = background::book(ledger, RULE.cause, &late, "late closing packet", summary);
+    finding.path = view.lost_either_way(late.course(view), "firewall");
+}
+
+fn let_through(
+    view: &View,
+    spot: Spot,
+    rule: &DropRule,
+    flow: Option<Flow>,
+    finding: &mut Finding,
+) {
+    let command = rule.insertion.as_ref().zip(flow.or(rule.example)).map(|(insertion, flow)| {
+        view.command(spot, format!("{insertion} {}", accepting(insertion.starts_with("nft"), flow)))
+    });
+    let text = match command {
+        Some(_) => {
+            "If they are wanted, accept them earlier in that chain. This does so for the example's two addresses."
+        }
+        None => "If they are wanted, accept them earlier in that chain.",
+    };
+    finding.remedy(text, command);
+    finding.next_step("See the chain.", view.command(spot, &rule.listing));
+}
+
+/// A rule that accepts the flow, from any source port.
+fn accepting(is_nft: bool, Flow { ip_protocol, source, destination, ports }: Flow) -> String {
+    let protocol = if ip_protocol == IP_PROTOCOL_TCP { "tcp" } else { "udp" };
+    let ip = if source.is_ipv4() { "ip" } else { "ip6" };
+    match (is_nft, ports) {
+        (true, Some((_, port))) => {
+            format!("{ip} saddr {source} {ip} daddr {destination} {protocol} dport {port} accept")
+        }
+        (true, None) => format!(
+            "{ip} saddr {source} {ip} daddr {destination} meta l4proto {ip_protocol} accept"
+        ),
+        (false, Some((_, port))) => {
+            format!("-s {source} -d {destination} -p {protocol} --dport {port} -j ACCEPT")
+        }
+        (false, None) => format!("-s {source} -d {destination} -p {ip_protocol} -j ACCEPT"),
     }
 }
 
@@ -115,21 +184,18 @@ fn name_rule(
     if let Some(flow) = rule.example.filter(|_| loss.examples().next().is_none()) {
         finding.cite(format!("for example {flow}"), crate::ledger::TRACE_ORIGIN);
     }
-    finding.remedy(
-        "If they are wanted, accept them earlier in that chain.",
-        view.command(loss.spot, &rule.listing),
-    );
 }
 
 fn list_candidates(view: &View, finding: &mut Finding, loss: &Loss, rules: &[&DropRule]) {
     finding.summary = format!("{}, possibly as intended.", dropped(view, loss));
     let Some(first) = rules.first() else {
         finding.remedy(
-            "If they are wanted, find the rule or policy that matches them and accept them before it.",
-            view.command(loss.spot, "nft list ruleset"),
+            "If they are wanted, accept them before the rule or policy that matches them.",
+            None,
         );
+        finding.next_step("Find that rule.", view.command(loss.spot, "nft list ruleset"));
         if !loss.has_site(|site| site.function.starts_with("nft_")) {
-            finding.remedy(
+            finding.next_step(
                 "With iptables, look for the counter that rises.",
                 view.command(loss.spot, "iptables-save -c"),
             );

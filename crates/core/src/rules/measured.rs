@@ -61,7 +61,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
             );
             return Some(finding);
         }
-        _ if is_black_hole(test) || is_large_ping && small_pings_pass => {
+        _ if small_pings_pass && (is_large_ping || has_stopped(test)) => {
             let summary = "Small packets get through and full-size ones do not, as when a link on the way has a smaller MTU and its \"too big\" message is lost.";
             let mut finding = open(Cause::MtuExceeded, Confidence::Likely, summary.to_owned());
             finding.remedy("Lower the sender's MTU to what the path carries, less any tunnel headers, or clamp the TCP MSS.", None);
@@ -71,6 +71,17 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
             );
             finding.note("A broken segmentation offload looks the same; if full-size pings pass, turn TSO and GSO off and try again.");
             return Some(finding);
+        }
+        _ if has_stopped(test) => {
+            let summary = format!(
+                "{tool} connected, and then nothing more got through. The link may have died, the receiver may have stopped, or only full-size packets may be lost (an MTU black hole)."
+            );
+            let mut finding = open(Cause::PathLoss, Confidence::Possible, summary);
+            finding.next_step(
+                "If small pings pass and full-size ones do not, it is the MTU. Give both outputs.",
+                format!("ping -c 3 {target}; ping -M do -c 3 -s 1472 {target}"),
+            );
+            finding
         }
         (_, Some(lost)) => {
             let confidence =
@@ -153,7 +164,7 @@ fn segments(test: &Measurement) -> Option<u64> {
 }
 
 /// The send buffer fills once and nothing more moves, while the timer backs off.
-fn is_black_hole(test: &Measurement) -> bool {
+fn has_stopped(test: &Measurement) -> bool {
     let [_, later @ ..] = &test.intervals[..] else { return false };
     let is_quiet = |interval: &crate::model::Interval| {
         interval.bytes == 0 && interval.retransmits.is_none_or(|resent| resent <= 2)

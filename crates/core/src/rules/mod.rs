@@ -1,6 +1,7 @@
 //! One file for each cause: its documentation, its check, its messages and its cases.
 
 mod advice;
+pub(crate) mod background;
 mod conntrack;
 mod firewall_blame;
 mod guest;
@@ -18,6 +19,7 @@ mod ovs_mtu;
 mod qdisc_limits;
 #[cfg(test)]
 mod remedy_tests;
+mod resent;
 #[cfg(test)]
 pub(crate) mod scene;
 mod sockets;
@@ -27,6 +29,7 @@ mod tap_reader_tests;
 mod taps;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod tunnels;
 mod unread_driver_counters;
 
@@ -68,6 +71,7 @@ mod udp_no_listener;
 mod udp_rcvbuf_overflow;
 mod unexplained_drop;
 mod unhandled_protocol;
+mod unused_port;
 
 use crate::ledger::Ledger;
 use crate::model::Recording;
@@ -79,6 +83,7 @@ pub use nic::may_count_loss;
 mod prelude {
     pub(super) use super::Rule;
     pub(super) use super::advice::*;
+    pub(super) use super::background;
     pub(super) use super::needs::Need;
     #[cfg(test)]
     pub(super) use super::scene::{Cases, Scene};
@@ -137,6 +142,7 @@ const RULES: &[Rule] = &[
     listen_queue_overflow::RULE,
     udp_rcvbuf_overflow::RULE,
     udp_no_listener::RULE,
+    unused_port::RULE,
     unhandled_protocol::RULE,
     other_kernel_drop::RULE,
     unexplained_drop::RULE,
@@ -150,6 +156,7 @@ pub fn diagnose(recording: &Recording) -> Report {
     for rule in RULES {
         (rule.check)(&view, &mut ledger);
     }
+    totals::weigh(&view, &mut ledger);
     let mut report = ledger.close();
     merged::qualify(&view, &mut report.findings);
     guest::explain(&view, &mut report.findings);

@@ -2,6 +2,7 @@
 
 use super::nic_length_errors;
 use super::prelude::*;
+use crate::model::{Content, DropSite, ETHERTYPE_IPV6, Example, IP_PROTOCOL_TCP};
 
 pub const RULE: Rule = Rule {
     cause: Cause::MtuExceeded,
@@ -19,6 +20,9 @@ connection hangs once full-size packets flow. A bridge or a veth drops it and te
 
 It shows as PKT_TOO_BIG in the trace and in `IpFragFails` or `Ip6FragFails`. On a veth, the \
 sender's `tx_dropped` and the receiver's `rx_dropped` rise together.
+
+That is also how TCP learns a path's MTU. Segments that a router drops once, and never sees again \
+at that size, are background.
 
 Give all devices of one network the same MTU, leave room for tunnel headers, and let ICMP \
 \"too big\" through. Clamping the TCP MSS is the quick cure.";
@@ -45,18 +49,14 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
     nic_length_errors::check(view, ledger);
     super::ovs_mtu::check(view, ledger);
-    for loss in ledger.claim_everywhere(&BRIDGE) {
-        let finding = ledger.book(RULE.cause, &loss);
-        finding.path = view.lost_leaving(loss.spot, None);
-        finding.summary = format!(
-            "The bridge silently dropped {} too large for {}.",
-            count(loss.packets, "frame"),
-            with_mtu(view, loss.spot),
-        );
-        raise_mtu(view, loss.spot, largest(&loss), finding);
+    for (spot, _) in view.devices() {
+        at_bridge(view, ledger, spot);
     }
-    for loss in ledger.claim_everywhere(&ROUTER) {
-        at_router(view, &loss, ledger.book(RULE.cause, &loss));
+    for mut loss in ledger.claim_everywhere(&ROUTER) {
+        discovery(view, ledger, &mut loss);
+        if loss.packets > 0 {
+            at_router(view, &loss, ledger.book(RULE.cause, &loss));
+        }
     }
 }
 
@@ -69,10 +69,58 @@ fn with_mtu(view: &View, spot: Spot) -> String {
     format!("{}{mtu}", view.the_device(spot))
 }
 
+/// On the wire.
+fn size(example: &Example) -> u32 {
+    example.segment_length.unwrap_or(example.length)
+}
+
 fn largest(loss: &Loss) -> Option<u32> {
-    // A merged packet's length says nothing about the size of its segments.
-    let unmerged = loss.traced.iter().filter(|drops| drops.packets == drops.events);
-    unmerged.flat_map(|drops| &drops.examples).map(|example| example.length).max()
+    let sizes = loss.traced.iter().flat_map(|drops| {
+        let is_unmerged = drops.packets == drops.events;
+        drops.examples.iter().filter(move |it| is_unmerged || it.segment_length.is_some())
+    });
+    sizes.map(|example| size(example)).max()
+}
+
+/// Whether the drops can be of packets over this MTU. The same functions refuse any packet for a
+/// device that is down.
+fn may_exceed(drops: &TracedDrops, mtu: u32) -> bool {
+    drops.examples.is_empty() || drops.examples.iter().any(|example| size(example) > mtu)
+}
+
+fn has_flapped(view: &View, spot: Spot) -> bool {
+    view.device(spot).is_some_and(|device| {
+        device.facts.carrier == Some(false)
+            || device.stats.moved("carrier_changes").is_some_and(|it| !it.is_total())
+    })
+}
+
+fn at_bridge<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
+    let is_too_large = |drops: &TracedDrops| may_exceed(drops, mtu(view, spot).unwrap_or(0));
+    let Some(loss) = ledger.claim_where(spot, &BRIDGE, u64::MAX, is_too_large) else { return };
+    let finding = ledger.book(RULE.cause, &loss);
+    finding.path = view.lost_leaving(loss.course(view), None);
+    finding.summary = format!(
+        "The bridge silently dropped {} too large for {}.",
+        count(loss.packets, "frame"),
+        with_mtu(view, spot),
+    );
+    raise_mtu(view, spot, largest(&loss), finding);
+}
+
+/// A sender that got the message sends smaller segments. One that did not sends the same again.
+fn discovery<'a>(view: &View, ledger: &mut Ledger<'a>, loss: &mut Loss<'a>) {
+    let is_tcp_data = |site: &DropSite| site.content == Some(Content::Data);
+    if loss.has_site(|site| site.repeated) {
+        return;
+    }
+    let Some(probes) = loss.take(is_tcp_data) else { return };
+    let summary = format!(
+        "{} did not fit the next link, and none came again at that size: this is how senders learn a path's MTU.",
+        count(probes.packets, "TCP segment")
+    );
+    let finding = background::book(ledger, RULE.cause, &probes, "MTU discovery packet", summary);
+    finding.path = view.lost_after(probes.course(view), "routing");
 }
 
 fn raise_mtu(view: &View, narrow: Spot, wanted: Option<u32>, finding: &mut Finding) {
@@ -91,12 +139,23 @@ fn at_veth<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     let peer = view.peer(spot);
     let narrower = peer
         .filter(|&peer| mtu(view, peer).zip(mtu(view, spot)).is_some_and(|(peer, own)| peer < own));
-    // The same function refuses frames for a peer that is down.
-    if peer.and_then(|peer| view.device(peer)).is_some_and(|peer| peer.facts.up == Some(false)) {
+    let is_down = |peer| view.device(peer).is_some_and(|peer| peer.facts.up == Some(false));
+    let is_steady = !has_flapped(view, spot) && !peer.is_some_and(is_down);
+    let limit = match peer.and_then(|peer| mtu(view, peer)) {
+        Some(limit) => limit,
+        // A peer that is out of sight can refuse these frames for no other reason than their size.
+        None if is_steady => 0,
+        None => return,
+    };
+    let is_too_large = |drops: &TracedDrops| {
+        may_exceed(drops, limit)
+            && (!drops.examples.is_empty() || is_steady && (narrower.is_some() || limit == 0))
+    };
+    let counts_size = narrower.filter(|_| is_steady);
+    let refused_by_peer = counts_size.map_or(0, |peer| ledger.balance(peer, Link("rx_dropped")));
+    let Some(mut loss) = ledger.claim_where(spot, &VETH, refused_by_peer, is_too_large) else {
         return;
-    }
-    let refused_by_peer = narrower.map_or(0, |peer| ledger.balance(peer, Link("rx_dropped")));
-    let Some(mut loss) = ledger.claim_where(spot, &VETH, refused_by_peer, |_| true) else { return };
+    };
     let peer_counter = peer.and_then(|peer| {
         Some((Link("rx_dropped").label(view, peer), Link("rx_dropped").change(view, peer)?))
     });
@@ -104,7 +163,7 @@ fn at_veth<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     loss.proven = narrower.is_some() && !loss.traced.is_empty();
     let finding = ledger.book(RULE.cause, &loss);
     finding.place.direction = Some(Direction::Egress);
-    finding.path = view.lost_leaving(spot, None);
+    finding.path = view.lost_leaving(loss.course(view), None);
     finding.summary = format!(
         "{} sent {} too large for its veth peer{}, and nobody was told.",
         with_mtu(view, spot),
@@ -118,40 +177,45 @@ fn at_veth<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
 }
 
 fn at_router(view: &View, loss: &Loss, finding: &mut Finding) {
-    let size = largest(loss).or_else(|| {
-        view.devices_in(loss.spot)
-            .filter(|(_, device)| !device.is_kind("loopback"))
-            .filter_map(|(_, device)| device.facts.mtu)
-            .max()
-    });
-    let is_narrow = |spot: Spot| mtu(view, spot).zip(size).is_some_and(|(mtu, size)| mtu < size);
-    let is_up = |spot: Spot| view.device(spot).is_some_and(|device| device.facts.up != Some(false));
-    let narrow: Vec<Spot> = view
-        .devices_in(loss.spot)
-        .map(|(spot, _)| spot)
-        .filter(|&spot| is_narrow(spot) && is_up(spot))
-        .collect();
-    finding.path = view.lost_after(loss.spot, "routing");
+    let links = || {
+        let devices = view.devices_in(loss.spot);
+        devices.filter(|(_, device)| !device.is_kind("loopback") && device.facts.up != Some(false))
+    };
+    let size = largest(loss);
+    let widest = size.or_else(|| links().filter_map(|(_, device)| device.facts.mtu).max());
+    let is_narrow =
+        |spot: &Spot| mtu(view, *spot).zip(widest).is_some_and(|(mtu, size)| mtu < size);
+    let narrow: Vec<Spot> = links().map(|(spot, _)| spot).filter(is_narrow).collect();
+    finding.path = view.lost_after(loss.course(view), "routing");
     finding.summary = format!(
-        "{}{} may not be fragmented and did not fit {}.",
+        "{}{} may not be fragmented and did not fit the outgoing link or route.",
         count(loss.packets, "packet"),
-        largest(loss)
-            .map(|size| format!(" of up to {} bytes", number(size.into())))
-            .unwrap_or_default(),
-        match narrow[..] {
-            [only] => with_mtu(view, only),
-            _ => "the outgoing link".to_owned(),
-        },
+        size.map(|size| format!(" of up to {} bytes", number(size.into()))).unwrap_or_default(),
     );
     if let [only] = narrow[..] {
-        finding.path.push(Stage::passed(view.the_device(only)));
-        raise_mtu(view, only, size, finding);
+        finding.summary += &format!(" The only narrower device here is {}.", with_mtu(view, only));
+        raise_mtu(view, only, widest, finding);
+    }
+    let is_ipv6 = loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6)
+        || loss.counters.iter().any(|(name, _)| name.starts_with("Ip6"));
+    if loss.traced.is_empty() || loss.has_site(|site| site.ip_protocol == Some(IP_PROTOCOL_TCP)) {
+        let tool = if is_ipv6 { "ip6tables" } else { "iptables" };
+        finding.remedy(
+            "For TCP, clamp the segment size of new connections here.",
+            view.command(loss.spot, format!("{tool} -t mangle -A FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu")),
+        );
     }
     finding.remedy(
-        "For TCP, clamp the segment size here, and make sure that ICMP \"too big\" reaches the senders.",
-        view.command(loss.spot, "iptables -t mangle -A FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu"),
+        "Make sure that ICMP \"too big\" reaches the senders, and that they heed it.",
+        None,
     );
-    finding.note("A few such drops for each new destination are normal: that is how senders learn the path's MTU.");
+    if loss.has_site(|site| site.repeated) {
+        finding.summary +=
+            " Their senders keep trying at that size, so \"too big\" does not reach them.";
+    } else if loss.traced.is_empty() {
+        finding.confidence = Confidence::Likely;
+        finding.note("A few such drops for each new destination are normal: that is how senders learn the path's MTU. Tracing tells those from a black hole.");
+    }
 }
 
 #[cfg(test)]

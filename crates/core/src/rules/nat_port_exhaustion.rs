@@ -37,7 +37,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 let finding = ledger.book(RULE.cause, &loss);
                 finding.confidence = Confidence::Likely;
                 finding.evidence.push(found.evidence("conntrack found (ports that were taken)"));
-                finding.path = view.lost_after(loss.spot, "source NAT");
+                finding.path = view.lost_after(loss.course(view), "source NAT");
                 finding.summary = format!(
                     "NAT found no free source port for {} that began new connections.",
                     count(loss.packets, "packet")

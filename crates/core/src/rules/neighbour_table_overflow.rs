@@ -61,7 +61,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             full.map(|(table, change)| (format!("{} table_fulls (host-wide)", table.name), change)),
         );
         let finding = ledger.book(RULE.cause, &loss);
-        finding.path = view.lost_leaving(loss.spot, Some("neighbour table"));
+        finding.path = view.lost_leaving(loss.course(view), Some("neighbour table"));
         let traced_family = loss.traced.first().map(|drops| drops.site.ethertype == ETHERTYPE_IPV6);
         describe(finding, traced_family.unwrap_or(is_ipv6), &count(loss.packets, "packet"));
     }

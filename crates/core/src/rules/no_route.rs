@@ -1,6 +1,7 @@
 //! There was no route for a packet.
 
 use super::prelude::*;
+use crate::model::{Content, DropSite, ETHERTYPE_IPV6};
 
 pub const RULE: Rule = Rule {
     cause: Cause::NoRoute,
@@ -19,6 +20,9 @@ It shows as IP_INNOROUTES or IP_INADDRERRORS in the trace, and in `IpExtInNoRout
 `Ip6InNoRoutes` and `IpInAddrErrors`. `IpOutNoRoutes` is different: it counts local calls \
 that failed with an error, as when a program tries IPv6 first, and no packet is lost \
 unnoticed.
+
+A client that tries IPv6 first gives up at once when a router has no route, and uses IPv4. Such \
+attempts are background if they are given up and the router carries IPv4.
 
 Add the route, or turn forwarding on if this host is meant to be a router.";
 
@@ -46,46 +50,88 @@ const REJECTING_ROUTE: Signature = Signature {
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let kinds = [
-        (NO_ROUTE, "there is no route"),
-        (NOT_FORWARDING, "the address is not this host's, and it does not forward there"),
-        (REJECTING_ROUTE, "the route lookup refused them, as a blackhole or prohibit route does"),
+        (NO_ROUTE, "there is no route", false),
+        (NOT_FORWARDING, "the address is not this host's, and it does not forward there", true),
+        (
+            REJECTING_ROUTE,
+            "the route lookup refused them, as a blackhole or prohibit route does",
+            false,
+        ),
     ];
-    for (signature, why) in kinds {
-        for loss in ledger.claim_everywhere(&signature) {
-            let destinations: std::collections::BTreeSet<_> =
-                loss.examples().filter_map(|example| Some(example.flow?.destination)).collect();
+    for (signature, why, may_be_forwarding) in kinds {
+        for mut loss in ledger.claim_everywhere(&signature) {
+            ipv6_tried_first(view, ledger, &mut loss);
+            if loss.packets == 0 {
+                continue;
+            }
+            let destinations = list(loss.destinations(), 3);
             let finding = ledger.book(RULE.cause, &loss);
-            finding.path = view.lost_after(loss.spot, "routing");
+            finding.path = view.lost_after(loss.course(view), "routing");
             finding.summary = format!(
-                "{}{}{} could not be routed: {why}.",
+                "{}{}{}{destinations} could not be routed: {why}.",
                 count(loss.packets, "packet"),
                 view.on_device(loss.spot),
-                if destinations.is_empty() {
-                    String::new()
-                } else {
-                    format!(" for {}", list(&destinations, 3))
-                },
+                if destinations.is_empty() { "" } else { " for " },
             );
-            finding.remedy(
-                "Add the missing route, or mend the sender's route that leads here.",
-                route_lookup(view, &loss),
-            );
-            let is_ipv6 = destinations.iter().any(|address| address.is_ipv6())
+            let is_ipv6 = loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6)
                 || loss.counters.iter().any(|(name, _)| name.starts_with("Ip6"));
-            let forwarding = if is_ipv6 {
-                "net.ipv6.conf.all.forwarding"
-            } else {
-                "net.ipv4.conf.all.forwarding"
-            };
-            if view.sysctl_number(loss.spot, forwarding) == Some(0) {
-                finding.remedy(
-                    "Forwarding is off. Turn it on if this is meant to be a router.",
-                    view.command(loss.spot, format!("sysctl -w {forwarding}=1")),
-                );
+            if may_be_forwarding {
+                turn_on_forwarding(view, loss.spot, is_ipv6, finding);
             }
+            finding
+                .remedy("Add the missing route, or mend the sender's route that leads here.", None);
+            let lookup = match loss.destinations().first() {
+                Some(address) => format!("ip route get {address}"),
+                None => format!("ip {}route show", if is_ipv6 { "-6 " } else { "" }),
+            };
+            finding.next_step("See the routes.", view.command(loss.spot, lookup));
         }
     }
     view.namespace_spots().for_each(|spot| refused_calls(view, ledger, spot));
+}
+
+fn turn_on_forwarding(view: &View, spot: Spot, is_ipv6: bool, finding: &mut Finding) {
+    // IPv4 goes by the setting of the device that the packet came in by.
+    let of_device = view
+        .device_name(spot)
+        .map(|name| format!("net.ipv4.conf.{}.forwarding", name.replace('.', "/")));
+    let settings = match is_ipv6 {
+        true => vec!["net.ipv6.conf.all.forwarding".to_owned()],
+        false => ["net.ipv4.ip_forward".to_owned()].into_iter().chain(of_device).collect(),
+    };
+    if let Some(off) = settings.iter().find(|name| view.sysctl_number(spot, name) == Some(0)) {
+        finding.remedy(
+            "Forwarding is off. Turn it on if this is meant to be a router.",
+            view.command(spot, format!("sysctl -w {}", shell_word(&format!("{off}=1")))),
+        );
+    }
+}
+
+fn ipv6_tried_first<'a>(view: &View, ledger: &mut Ledger<'a>, loss: &mut Loss<'a>) {
+    let is_attempt = |site: &DropSite| {
+        site.ethertype == ETHERTYPE_IPV6 && site.content == Some(Content::Opening)
+    };
+    let protocols = &view.namespace(loss.spot).protocols;
+    let over_ipv4 =
+        protocols.or_zero("IpForwDatagrams").saturating_add(protocols.or_zero("TcpPassiveOpens"));
+    let syns = |repeated: bool| {
+        let drops =
+            loss.traced.iter().filter(|it| is_attempt(it.site) && it.site.repeated == repeated);
+        drops.map(|drops| drops.packets).fold(0, u64::saturating_add)
+    };
+    // A refusal that comes back very fast ends a connection only at its second SYN. A client that
+    // sends more than those has found no other way.
+    if syns(false) > over_ipv4 || syns(true) > syns(false).max(1) {
+        return;
+    }
+    let Some(attempts) = loss.take(is_attempt) else { return };
+    let summary = format!(
+        "{} over IPv6 found no route and went no further, while IPv4 flowed: clients that try IPv6 first do that.",
+        count(attempts.packets, "SYN")
+    );
+    let finding = background::book(ledger, RULE.cause, &attempts, "unrouted IPv6 SYN", summary);
+    finding.confidence = Confidence::Likely;
+    finding.path = view.lost_after(attempts.course(view), "routing");
 }
 
 fn refused_calls<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {

@@ -72,12 +72,16 @@ fn is_misaddressed(view: &View, drops: &TracedDrops) -> bool {
 
 fn report(view: &View, loss: &Loss, site: &str, finding: &mut Finding) {
     let reason = loss.traced.iter().find_map(|drops| drops.site.reason.as_deref());
-    finding.path = view.lost_after(loss.spot, reason.unwrap_or("kernel"));
+    finding.path = view.lost_either_way(loss.course(view), reason.unwrap_or("kernel"));
     finding.summary = format!(
         "The kernel dropped {}{} {site}.",
         count(loss.packets, "packet"),
         view.on_device(loss.spot)
     );
+    if let Some(flaps) = view.device(loss.spot).and_then(|it| it.stats.moved("carrier_changes")) {
+        finding.summary += " Its link went down or came up meanwhile.";
+        finding.evidence.push(flaps.evidence(&Link("carrier_changes").label(view, loss.spot)));
+    }
     if loss.has_site(|site| site.audience == Audience::OtherHost) {
         finding.remedy(
             "They carry another host's MAC address: mend the sender's neighbour entry.",
@@ -91,10 +95,10 @@ fn report(view: &View, loss: &Loss, site: &str, finding: &mut Finding) {
         ),
         None => {
             finding.confidence = Confidence::Possible;
-if loss.has_site(|site| site.function.is_empty()) {
-// Healthy traffic frees packets this way too, and nothing tells these from it.
-finding.severity = Severity::Risk;
-}
+            if loss.has_site(|site| site.function.is_empty()) {
+                // Healthy traffic frees packets this way too, and nothing tells these from it.
+                finding.severity = Severity::Risk;
+            }
             finding.next_step("The kernel gives no reason, and may free these in normal work: check whether the example flows suffer.", None);
         }
     }

@@ -59,7 +59,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         }
         let finding = ledger.book(RULE.cause, &loss);
         finding.place.direction = Some(Direction::Egress);
-        finding.path = view.lost_leaving(spot, Some(&format!("{kind} queue")));
+        finding.path = view.lost_leaving(loss.course(view), Some(&format!("{kind} queue")));
         let root = queues().find(|qdisc| qdisc.facts.parent.is_none());
         finding.out_of = out_of(&loss, root.and_then(|root| root.stats.get("packets")));
         let why = match culprit {

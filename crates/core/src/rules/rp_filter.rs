@@ -20,6 +20,8 @@ own applies.
 It shows in `TcpExtIPReversePathFilter`, as IP_RPFILTER in the trace, and as \"martian \
 source\" in the kernel log. tcpdump shows the packets arriving.
 
+Broadcasts from another subnet on the same link fail the check too. They are background.
+
 Add the missing route back, or loosen the filter.";
 
 const COUNTER: Counter = Protocol("TcpExtIPReversePathFilter");
@@ -32,20 +34,29 @@ const SIGNATURE: Signature = Signature {
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for loss in ledger.claim_everywhere(&SIGNATURE) {
+        let filter = "The reverse-path filter";
+        let Some(loss) = background::without_broadcasts(view, ledger, RULE.cause, loss, filter)
+        else {
+            continue;
+        };
         let finding = ledger.book(RULE.cause, &loss);
         finding.place.direction = Some(Direction::Ingress);
-        finding.path = view.lost_after(loss.spot, "reverse-path check");
+        finding.path = view.lost_after(loss.course(view), "reverse-path check");
         finding.summary = format!(
             "The reverse-path filter dropped {}{}: the route back to the sender does not lead out the way they came in.",
             count(loss.packets, "packet"),
             view.on_device(loss.spot),
         );
-        let source = loss.examples().find_map(|example| example.flow).map(|flow| flow.source);
+        let has_route_back = loss.examples().filter_map(|example| example.has_route_back).min();
+        loosen(view, loss.spot, view.device_name(loss.spot), has_route_back, finding);
         finding.remedy(
-            "If the sender is genuine, add a route back to it through that device.",
-            source.map(|source| view.command(loss.spot, format!("ip route get {source}"))),
+            "Or, if the sender is genuine, add a route back to it through that device.",
+            None,
         );
-        loosen(view, loss.spot, view.device_name(loss.spot), finding);
+        if let Some(flow) = loss.examples().find_map(|example| example.flow) {
+            let lookup = view.command(loss.spot, format!("ip route get {}", flow.source));
+            finding.next_step("See the route back.", lookup);
+        }
     }
     let logged = view.logged("martian source");
     if !logged.is_empty() && log_stands_alone(view, ledger, RULE.cause, COUNTER) {
@@ -59,7 +70,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             reason; a source that is one of the host's own addresses is logged the same way."
             .to_owned();
         cite_log(finding, &logged);
-        loosen(view, view.nowhere(), device, finding);
+        loosen(view, view.nowhere(), device, None, finding);
         finding.next_step(
             "See whether the filter's own counter rises.",
             "nstat -az TcpExtIPReversePathFilter".to_owned(),
@@ -67,29 +78,52 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
 }
 
-fn loosen(view: &View, spot: Spot, device: Option<&str>, finding: &mut Finding) {
+/// The larger of the `all` value and the device's own applies, and 2 is the loose one.
+fn loosen(
+    view: &View,
+    spot: Spot,
+    device: Option<&str>,
+    has_route_back: Option<bool>,
+    finding: &mut Finding,
+) {
     // sysctl writes a dot in a device's name as a slash.
     let setting = |name: &str| format!("net.ipv4.conf.{}.rp_filter", name.replace('.', "/"));
-    let names: Vec<String> = ["all"].into_iter().chain(device).map(setting).collect();
-    let mode = names.iter().filter_map(|name| view.sysctl_number(spot, name)).max();
-    if let Some(mode @ 1..) = mode {
-        finding.cite(
-            format!("rp_filter is {mode} ({})", if mode == 1 { "strict" } else { "loose" }),
-            "sysctl",
-        );
-    }
+    let value = |name: &String| view.sysctl_number(spot, name);
     let assign = |names: &[String], value: u8| {
         let words: Vec<_> =
             names.iter().map(|name| shell_word(&format!("{name}={value}"))).collect();
         view.command(spot, format!("sysctl -w {}", words.join(" ")))
     };
-    match mode {
-        Some(2) => finding
-            .remedy("Or turn the filter off, which lets forged sources in.", assign(&names, 0)),
-        _ => finding.remedy(
+    let filtering = || {
+        let devices = view.devices_in(spot).filter(|(_, device)| !device.is_kind("loopback"));
+        devices
+            .map(|(_, it)| setting(&it.facts.name))
+            .filter(|name| value(name) > Some(0))
+            .collect()
+    };
+    let mut names: Vec<String> = device.map_or_else(filtering, |device| vec![setting(device)]);
+    names.insert(0, setting("all"));
+    let mode = names.iter().filter_map(value).max();
+    if let Some(mode @ 1..) = mode {
+        let word = if mode == 1 { "strict" } else { "loose" };
+        finding.cite(format!("rp_filter is {mode} ({word})"), "sysctl");
+    }
+    let is_loose =
+        mode == Some(2) && (device.is_some() || names.iter().all(|it| value(it) != Some(1)));
+    if !is_loose && has_route_back != Some(false) {
+        finding.remedy(
             "For asymmetric routes, loosen the filter so that any route back will do.",
-            assign(&names[names.len() - 1..], 2),
-        ),
+            assign(&[setting(device.unwrap_or("all"))], 2),
+        );
+    }
+    if is_loose || has_route_back != Some(true) {
+        // Without the devices' own values, there is no telling which of them keep the filter on.
+        let is_complete = device.is_some() || value(&names[0]).is_some() && view.is_live();
+        names.retain(|name| value(name) != Some(0));
+        finding.remedy(
+            "Where no route leads back to the sender, turn the filter off, both for `all` and for the device. That lets forged sources in.",
+            (is_complete && !names.is_empty()).then(|| assign(&names, 0)),
+        );
     }
 }
 

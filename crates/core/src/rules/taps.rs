@@ -113,8 +113,11 @@ pub fn place(view: &View, loss: &Loss, finding: &mut Finding) {
     let Some(device) = view.device(loss.spot) else { return };
     let (holder, is_macvtap) = (device.facts.holder.as_ref(), is_macvtap(device));
     owned_by(finding, holder);
-    finding.path =
-        if is_macvtap { view.lost_entering(loss.spot) } else { view.lost_leaving(loss.spot, None) };
+    finding.path = if is_macvtap {
+        view.lost_entering(loss.spot)
+    } else {
+        view.lost_leaving(loss.course(view), None)
+    };
     let vm = finding.place.vm.as_ref().map(|vm| format!("vm {vm}"));
     finding.path.extend(vm.or(holder.map(|holder| holder.name.clone())).map(Stage::passed));
     finding.out_of = match is_macvtap {

@@ -40,7 +40,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             finding.evidence.extend(
                 replies.iter().filter_map(|(name, change)| Some(change.as_ref()?.evidence(name))),
             );
-            finding.path = view.lost_after(loss.spot, "routing");
+            finding.path = view.lost_after(loss.course(view), "routing");
             finding.summary = format!(
                 "{} arrived{} with no hops left: a routing loop, a very small TTL, or traceroute.",
                 count(loss.packets, "packet"),

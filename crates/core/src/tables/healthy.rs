@@ -69,6 +69,8 @@ const TABLE: &[(&str, &[Site])] = &[
             Site::function("raw*_rcv*"),
         ],
     ),
+    ("route lookups that failed, which are no packets", &[Site::function("inet*_rtm_getroute")]),
+    ("keepalives of IPsec behind NAT", &[Site::function("xfrm*_udp_encap_rcv")]),
     ("duplicate fragments", &[Site::reason("DUP_FRAG")]),
     ("IPv6 packets on devices without IPv6", &[Site::reason("IPV6DISABLED")]),
 ];

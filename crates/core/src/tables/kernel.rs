@@ -50,7 +50,7 @@ fn leading_number(text: &str) -> Option<u32> {
     text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
 }
 
-fn version(text: &str) -> Option<Version> {
+pub fn version(text: &str) -> Option<Version> {
     let mut parts = text.split(['-', ' ']).next()?.split('.').map(leading_number);
     Some((parts.next()??, parts.next()??, parts.next().flatten().unwrap_or(0)))
 }

@@ -3,6 +3,6 @@
 pub mod bugs;
 pub(crate) mod drivers;
 pub mod healthy;
-mod kernel;
+pub mod kernel;
 pub(crate) mod overlaps;
 mod sent_frees;

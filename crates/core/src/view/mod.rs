@@ -13,6 +13,7 @@ use std::net::IpAddr;
 pub use change::{Amount, Change, Changes, step};
 pub use contention::Competitor;
 pub use reader::ReaderVerdict;
+pub use topology::Course;
 
 use crate::model::{
     Census, Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, RingDrops, Settings,

@@ -1,10 +1,28 @@
-//! The way that a packet takes through a host's devices.
+//! The way that dropped packets took through a host's devices. What is not known is left out.
 
-use super::{Spot, View};
+use super::{Spot, TracedDrops, View};
+use crate::model::Way;
 use crate::report::Stage;
 
 /// Real stacks are a few devices deep; the limit also ends loops in damaged input.
 const DEEPEST_STACK: usize = 6;
+/// Devices that receive only through the device that they are linked to.
+const FED_BY_LINK: &[&str] = &["veth", "vlan", "macvlan", "macvtap", "ipvlan", "ipvtap"];
+
+/// Where packets were dropped, and what all of them tell about how they came there.
+#[derive(Debug, Clone, Copy)]
+pub struct Course {
+    spot: Spot,
+    way: Option<Way>,
+    entry: Option<Spot>,
+}
+
+/// A course of which only the place is known.
+impl From<Spot> for Course {
+    fn from(spot: Spot) -> Self {
+        Self { spot, way: None, entry: None }
+    }
+}
 
 impl View<'_> {
     /// The other end of a veth.
@@ -12,42 +30,32 @@ impl View<'_> {
         self.device(spot).filter(|device| device.is_kind("veth"))?.link
     }
 
-    /// The devices that a received packet crossed, up to and including this one.
-    pub fn way_in(&self, spot: Spot) -> Vec<Stage> {
-        let mut spots = vec![spot];
-        while let Some(before) = self.feeder(spots[spots.len() - 1]) {
-            if spots.contains(&before) || spots.len() == DEEPEST_STACK {
-                break;
-            }
-            let crossed_veth = self.peer(spots[spots.len() - 1]).is_some();
-            spots.push(before);
-            if crossed_veth {
-                break;
-            }
-        }
-        spots.iter().rev().filter_map(|&other| self.stage(other, spot)).collect()
+    /// The device with this ifindex in the spot's namespace.
+    pub fn numbered(&self, spot: Spot, ifindex: u32) -> Option<Spot> {
+        let mut devices = self.devices_in(spot);
+        devices.find(|(_, device)| device.facts.ifindex == Some(ifindex)).map(|(spot, _)| spot)
     }
 
-    /// The devices that a packet crossed before it was given to this one to send.
-    pub fn way_to(&self, spot: Spot) -> Vec<Stage> {
-        let Some(master) = self.device(spot).and_then(|device| device.master) else {
-            return Vec::new();
-        };
-        let is_bond = self.device(master).is_some_and(|master| master.is_kind("bond"));
-        let entry = self.busiest_port(master, Some(spot)).filter(|_| !is_bond);
-        entry.into_iter().chain([master]).filter_map(|other| self.stage(other, spot)).collect()
+    pub fn course(&self, spot: Spot, traced: &[TracedDrops]) -> Course {
+        fn shared<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
+            let first = values.next()?;
+            values.all(|value| value == first).then_some(first)?
+        }
+        let here = || traced.iter().map(|drops| Some(drops.site).filter(|_| drops.spot == spot));
+        let entry = shared(here().map(|site| site?.entry)).and_then(|it| self.numbered(spot, it));
+        Course { spot, way: shared(here().map(|site| site?.way)), entry }
     }
 
     /// The way in, ending in the stage that lost the packet.
-    pub fn lost_after(&self, spot: Spot, stage: impl Into<String>) -> Vec<Stage> {
-        let mut path = self.way_in(spot);
+    pub fn lost_after(&self, course: impl Into<Course>, stage: impl Into<String>) -> Vec<Stage> {
+        let mut path = self.way_in(course.into());
         path.push(Stage::losing(stage));
         path
     }
 
     /// The way in, ending in the device itself as the loser.
-    pub fn lost_entering(&self, spot: Spot) -> Vec<Stage> {
-        let mut path = self.way_in(spot);
+    pub fn lost_entering(&self, course: impl Into<Course>) -> Vec<Stage> {
+        let mut path = self.way_in(course.into());
         if let Some(last) = path.last_mut() {
             last.losing = true;
         }
@@ -55,8 +63,12 @@ impl View<'_> {
     }
 
     /// The way out, through the stage that lost the packet (the device itself if `None`), to the peer.
-    pub fn lost_leaving(&self, spot: Spot, stage: Option<&str>) -> Vec<Stage> {
-        let mut path = self.way_to(spot);
+    pub fn lost_leaving(&self, course: impl Into<Course>, stage: Option<&str>) -> Vec<Stage> {
+        let Course { spot, entry, .. } = course.into();
+        let mut spots = entry.map(|entry| self.feeders(entry)).unwrap_or_default();
+        let master = self.device(spot).and_then(|device| device.master);
+        spots.extend(master.filter(|&master| Some(master) != entry));
+        let mut path = self.stages(spots, spot);
         path.extend(stage.map(Stage::losing));
         path.extend(
             self.stage(spot, spot).map(|device| Stage { losing: stage.is_none(), ..device }),
@@ -65,18 +77,45 @@ impl View<'_> {
         path
     }
 
-    fn feeder(&self, spot: Spot) -> Option<Spot> {
-        self.device(spot)?.link.or_else(|| self.busiest_port(spot, None))
+    /// For a stage that both received and sent packets pass. Empty unless they tell which they were.
+    pub fn lost_either_way(&self, course: Course, stage: &str) -> Vec<Stage> {
+        match course.way {
+            Some(Way::In) => self.lost_after(course, stage),
+            Some(Way::Out) => self.lost_leaving(course, Some(stage)),
+            None => Vec::new(),
+        }
     }
 
-    /// The port that took in most of a bridge's or bond's traffic, if one clearly did.
-    fn busiest_port(&self, master: Spot, except: Option<Spot>) -> Option<Spot> {
-        let received =
-            |port: &Spot| self.device(*port).map_or(0, |port| port.stats.or_zero("rx_packets"));
-        let ports = self.device(master)?.ports.iter().map(|&port| master.with_device(port));
-        let ports = ports.filter(|&port| Some(port) != except);
-        let all = ports.clone().map(|port| received(&port)).fold(0, u64::saturating_add);
-        ports.max_by_key(received).filter(|port| received(port) > all / 2)
+    /// The devices that a received packet crossed.
+    fn way_in(&self, Course { spot, way, entry }: Course) -> Vec<Stage> {
+        let mut spots = entry.map(|entry| self.feeders(entry)).unwrap_or_default();
+        match (way, entry) {
+            // It was on its way out by then, and has not crossed the device.
+            (Some(Way::Out), _) => {}
+            (_, Some(_)) => spots.push(spot),
+            (_, None) => spots = self.feeders(spot),
+        }
+        self.stages(spots, spot)
+    }
+
+    /// The devices that anything received by this one has crossed, ending with itself.
+    fn feeders(&self, spot: Spot) -> Vec<Spot> {
+        let mut spots = vec![spot];
+        while let Some(device) = self.device(spots[0]).filter(|_| spots.len() < DEEPEST_STACK) {
+            let is_fed = FED_BY_LINK.iter().any(|kind| device.is_kind(kind));
+            let Some(before) = device.link.filter(|link| is_fed && !spots.contains(link)) else {
+                break;
+            };
+            spots.insert(0, before);
+            if device.is_kind("veth") {
+                break;
+            }
+        }
+        spots
+    }
+
+    fn stages(&self, spots: Vec<Spot>, seen_from: Spot) -> Vec<Stage> {
+        spots.into_iter().filter_map(|spot| self.stage(spot, seen_from)).collect()
     }
 
     fn stage(&self, spot: Spot, seen_from: Spot) -> Option<Stage> {

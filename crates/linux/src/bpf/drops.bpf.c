@@ -1,9 +1,11 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 // Counts every buffer that passes the kfree_skb tracepoint, and describes a few of them.
 
+#include "content.h"
 #include "example.h"
 #include "kernel.h"
 #include "packet.h"
+#include "resends.h"
 #include "tally.h"
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
@@ -20,6 +22,7 @@ struct {
 struct drop {
 	struct example example;
 	struct packet packet;
+	union transport_header header;
 	struct ring ring;
 	struct net_device *dev;
 	struct sock *sk; // the receiver
@@ -59,19 +62,78 @@ static __always_inline u8 audience_of(struct sk_buff *skb, struct net_device *de
 	return AUDIENCE_UNICAST;
 }
 
+static __always_inline bool is_chosen(u32 netns, const struct control *settings)
+{
+#pragma unroll
+	for (int i = 0; i < 4; i++)
+		if (settings->first_netns[i] == netns)
+			return true;
+	return bpf_map_lookup_elem(&namespaces, &netns);
+}
+
 static __always_inline bool is_watched(const struct site *site, const struct control *settings)
 {
 	// A packet that no longer tells its namespace may be one of ours.
-	if (!site->netns)
-		return site->ethertype;
-#pragma unroll
-	for (int i = 0; i < 4; i++)
-		if (settings->first_netns[i] == site->netns)
-			return true;
-	return bpf_map_lookup_elem(&namespaces, &site->netns);
+	return site->netns ? is_chosen(site->netns, settings) : site->ethertype;
 }
 
-#define FIRST_CLIENT_PORT 32768
+// A bridge's ports are not in the packet, but its addresses lead to them.
+static __always_inline void note_station(struct drop *drop, struct sk_buff *skb, const bool direct)
+{
+	struct site *site = &drop->example.site;
+	const struct packet *packet = &drop->packet;
+	u32 mac = READ(skb, mac_header);
+	if (mac + ETHERNET_LENGTH > packet->network)
+		return;
+	struct net_device *dev = drop->dev;
+	u32 flags = BPF_CORE_READ_BITFIELD_PROBED(dev, priv_flags);
+	if (site->audience == AUDIENCE_OTHER_HOST) {
+		// Hardware sees the addresses of a whole network, and they lead nowhere.
+		if (!BPF_CORE_READ(dev, rtnl_link_ops))
+			return;
+		site->role = STATION_RECEIVER;
+	} else if (flags & IFF_BRIDGE_PORT) {
+		site->role = STATION_RECEIVER;
+		if (!bpf_core_field_exists(skb->vlan_present) ||
+		    BPF_CORE_READ_BITFIELD_PROBED(skb, vlan_present))
+			site->crossing.vlan = READ(skb, vlan_tci) & 0xfff;
+	} else if (flags & IFF_EBRIDGE) {
+		site->role = STATION_SENDER;
+		mac += sizeof(site->crossing.station);
+	} else {
+		return;
+	}
+	bpf_probe_read_kernel(site->crossing.station, sizeof(site->crossing.station),
+			      packet->head + mac);
+}
+
+static __always_inline void trace_way(struct drop *drop, struct sk_buff *skb, const bool direct)
+{
+	struct site *site = &drop->example.site;
+	u32 entry = READ(skb, skb_iif);
+	if (!site->ifindex)
+		return;
+	site->way = entry == site->ifindex || was_delivered(&drop->packet) ? WAY_IN : WAY_OUT;
+	barrier();
+	if (site->audience == AUDIENCE_GROUP || was_delivered(&drop->packet))
+		return;
+	if (site->way == WAY_OUT)
+		site->crossing.entry = entry;
+	else if (drop->dev)
+		note_station(drop, skb, direct);
+}
+
+static __always_inline void note_content(struct drop *drop)
+{
+	struct site *site = &drop->example.site;
+	site->content = content_of(&drop->packet, site->ethertype, site->audience == AUDIENCE_GROUP,
+				   &drop->header);
+	barrier();
+	bool is_resent_if_lost = site->content == CONTENT_OPENING || site->content == CONTENT_DATA;
+	if (is_resent_if_lost && !was_delivered(&drop->packet))
+		site->repeated =
+			was_dropped_before(&drop->header.tcp, (u64)site->netns << 32 | site->ifindex);
+}
 
 // Fills in all but the example's details. False if the drop is in a namespace that we do not watch.
 static __always_inline bool locate(struct drop *drop, struct sk_buff *skb, u64 *arguments,
@@ -118,7 +180,14 @@ static __always_inline bool locate(struct drop *drop, struct sk_buff *skb, u64 *
 		drop->sk = NULL;
 	}
 	barrier();
-	if (has_ports(packet)) {
+	trace_way(drop, skb, direct);
+	barrier();
+	// A packet that found its socket is wanted, whatever it holds.
+	if (!drop->sk)
+		note_content(drop);
+	barrier();
+	// Each asker has a port of its own.
+	if (has_ports(packet) && site->content != CONTENT_ANSWER) {
 		u16 port = destination_port(packet);
 		// A service's port tells firewall rules apart; a client's would only fill the map.
 		bool is_filtered = site->reason && site->reason == settings->firewall_reason &&
@@ -219,4 +288,15 @@ SEC("raw_tp/kfree_skb")
 int dropsleuth_raw(u64 *arguments)
 {
 	return handle_drop(arguments, false);
+}
+
+SEC("raw_tp/tcp_retransmit_skb")
+int dropsleuth_resend(u64 *arguments)
+{
+	const struct control *settings = value_of(&control);
+	struct sock *sk = (void *)arguments[0];
+	u32 netns = netns_of(NULL, sk, false);
+	if (settings && (!settings->filter_netns || is_chosen(netns, settings)))
+		count_resend(sk, (void *)arguments[1], netns);
+	return 0;
 }

@@ -26,8 +26,9 @@ struct example {
 	struct ring_state ring;
 	u32 length, true_size;
 	u16 source_port, destination_port;
+	u16 segment_length; // zero unless the packet is a merged one
 	u8 ip_version, ip_protocol, ttl, tcp_flags;
-	u8 has_ports, first, wanted, padding[5];
+	u8 has_ports, first, wanted, padding[3];
 };
 
 // A queue works on kernels from before ring buffers (5.8).
@@ -67,8 +68,10 @@ static __always_inline void describe_socket(struct socket_state *state, struct s
 	}
 }
 
-static __always_inline void describe_flow(struct example *example, const struct packet *packet)
+static __always_inline void describe_flow(struct example *example, const struct packet *packet,
+					  u32 segment_size)
 {
+	example->segment_length = 0;
 	example->ip_version = packet->version;
 	example->ip_protocol = packet->protocol;
 	if (packet->version == 4) {
@@ -87,6 +90,10 @@ static __always_inline void describe_flow(struct example *example, const struct 
 		example->source_port = bpf_ntohs(header.source);
 		example->destination_port = bpf_ntohs(header.destination);
 		example->tcp_flags = header.flags;
+		u32 headers = packet->transport - packet->network +
+			      (packet->protocol == IP_TCP ? (header.length >> 4) * 4 : 8);
+		if (segment_size)
+			example->segment_length = headers + segment_size;
 	}
 }
 
@@ -118,7 +125,8 @@ static __always_inline void send_example(struct example *example, const struct p
 	example->device[0] = example->function[0] = example->socket.type = 0;
 	if (dev)
 		bpf_core_read(example->device, sizeof(example->device), &dev->name);
-	describe_flow(example, packet);
+	struct skb_shared_info *shared = (void *)(packet->head + READ(skb, end));
+	describe_flow(example, packet, BPF_CORE_READ(shared, gso_size));
 	if (sk)
 		describe_socket(&example->socket, sk);
 	// This saves reading /proc/kallsyms, which is slow and may hide addresses.

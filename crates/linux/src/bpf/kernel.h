@@ -27,7 +27,7 @@ enum { UPDATE_IF_ABSENT = 1 };
 enum { AF_UNIX = 1, AF_INET = 2, AF_INET6 = 10, AF_NETLINK = 16 };
 enum { PACKET_BROADCAST = 1, PACKET_MULTICAST = 2, PACKET_OTHERHOST = 3, PACKET_LOOPBACK = 5 };
 enum { TCP_TIME_WAIT = 6, TCP_LISTEN = 10, TCP_NEW_SYN_RECV = 12 };
-enum { IFF_BRIDGE_PORT = 1 << 9, IFF_OVS_DATAPATH = 1 << 10 };
+enum { IFF_EBRIDGE = 1 << 1, IFF_BRIDGE_PORT = 1 << 9, IFF_OVS_DATAPATH = 1 << 10 };
 enum { ARPHRD_ETHER = 1, SOCK_RCVBUF_LOCK = 2 };
 
 // Only the names of these matter.
@@ -129,7 +129,10 @@ struct sk_buff {
 	u8 pkt_type : 3;
 	int skb_iif;
 	u16 protocol;
+	u16 mac_header;
 	u16 network_header;
+	u16 vlan_tci;
+	u8 vlan_present : 1; // before 6.2
 	unsigned int tail;
 	unsigned int end;
 	unsigned char *head;

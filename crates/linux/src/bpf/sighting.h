@@ -77,10 +77,6 @@ struct cpu_state {
 MAP(cpu_states, MAP_PERCPU_ARRAY, 1, u32, struct cpu_state);
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
-struct sk_buff___framed {
-	u16 mac_header;
-};
-
 struct sk_buff_head___queueing {
 	struct sk_buff *prev;
 };
@@ -173,7 +169,7 @@ static __always_inline void find_headers(struct sighting *sighting, struct sk_bu
 	packet->head = BPF_CORE_READ(skb, head);
 	packet->data = BPF_CORE_READ(skb, data) - packet->head;
 	packet->tail = BPF_CORE_READ(skb, tail);
-	u32 mac = BPF_CORE_READ((struct sk_buff___framed *)skb, mac_header);
+	u32 mac = BPF_CORE_READ(skb, mac_header);
 	// Drivers hand frames over before anyone has set their network header.
 	u32 network = packet->data == mac + ETHERNET_LENGTH ? packet->data :
 							      BPF_CORE_READ(skb, network_header);

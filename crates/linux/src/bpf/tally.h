@@ -9,9 +9,22 @@
 enum { DETAIL_SOCKET, DETAIL_DEVICE, DETAIL_OVERFLOW };
 enum { CAUSE_BUCKETS = 256, RING_SHIFT = 4 };
 
+enum { WAY_UNKNOWN, WAY_IN, WAY_OUT };
+enum { STATION_NONE, STATION_SENDER, STATION_RECEIVER };
+
+// What user space needs to tell the packet's way across a bridge or a router.
+struct crossing {
+	u32 entry; // the device that a leaving packet came in by
+	u16 vlan;
+	u8 station[6];
+};
+
 struct site {
 	u64 location;
 	u32 reason, netns, ifindex, socket;
+	struct crossing crossing;
+	u8 role; // of the crossing's station
+	u8 way, content, repeated;
 	u16 port, ethertype;
 	u8 ip_protocol;
 	u8 audience; // with the state of a tap's ring from RING_SHIFT up
@@ -124,10 +137,11 @@ static __always_inline struct tally *find_tally(struct site *site, const struct 
 						u8 *added)
 {
 	struct tally *tally;
-	if (site->socket || site->port) {
+	if (site->socket || site->port || site->role || site->crossing.entry) {
 		if ((tally = tally_at(site, DETAIL_SOCKET, settings, added)))
 			return tally;
-		site->socket = site->port = 0;
+		site->socket = site->port = site->role = 0;
+		site->crossing = (struct crossing){};
 	}
 	if ((tally = tally_at(site, DETAIL_DEVICE, settings, added)))
 		return tally;

@@ -34,6 +34,7 @@ const INFO_PORT_KIND: u16 = 4;
 const INFO_PORT_DATA: u16 = 5;
 const PORT_STATE: u16 = 1;
 const BOND_PORT_ACTOR_STATE: u16 = 7;
+const BRIDGE_PORT_ISOLATED: u16 = 33;
 const VXLAN_LINK: u16 = 3;
 const VXLAN_PORT: u16 = 15;
 const GENEVE_PORT: u16 = 5;
@@ -200,6 +201,8 @@ fn add_port_state(device: &mut Device, info: &Attributes<'_>) -> Option<()> {
             device.lacp = port.get(BOND_PORT_ACTOR_STATE)?.u8_at(0).map(Lacp::of_actor_state);
         }
         "bridge" => {
+            let isolated = port.get(BRIDGE_PORT_ISOLATED);
+            device.bridge_isolated = Some(isolated.and_then(|it| it.u8_at(0)) == Some(1));
             device.bridge_port_state = Some((*BRIDGE_PORT_STATES.get(usize::from(state))?).into());
         }
         _ => {}
@@ -212,6 +215,6 @@ fn reference(ifindex: Bytes<'_>) -> Option<DeviceRef> {
     Some(DeviceRef { ifindex: Some(ifindex), ..DeviceRef::default() })
 }
 
-fn mac([a, b, c, d, e, f]: [u8; 6]) -> String {
+pub fn mac([a, b, c, d, e, f]: [u8; 6]) -> String {
     format!("{a:02x}:{b:02x}:{c:02x}:{d:02x}:{e:02x}:{f:02x}")
 }

@@ -3,6 +3,7 @@
 //! Nothing of a namespace stays open between snapshots, so watching keeps none alive and needs the
 //! same few descriptors however many there are.
 
+mod bridges;
 mod census;
 mod conntrack;
 mod conntrack_dump;
@@ -32,6 +33,7 @@ mod protocols;
 mod qdiscs;
 mod queues;
 mod reader;
+mod routes;
 mod sockets;
 mod survey;
 mod sysctls;

@@ -1,16 +1,28 @@
-//! The structs shared with `bpf/tally.h` and `bpf/example.h`.
+//! The structs shared with `bpf/tally.h`, `bpf/example.h` and `bpf/resends.h`.
 
 use std::net::{IpAddr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 use dropsleuth_core::model::{
-    Audience, DropSite, Example, Flow, IP_PROTOCOL_TCP, RingFill, Socket, SocketKind,
+    Audience, Content, DropSite, Example, Flow, IP_PROTOCOL_TCP, Resending, Resent, RingFill,
+    Socket, SocketKind, Station, Way,
 };
 
 use super::rings::{RingLayout, RingState};
 
 const DETAIL_OVERFLOW: u8 = 2;
 const RING_SHIFT: u8 = 4;
+/// In the order of `bpf/content.h`.
+const CONTENTS: [Content; 8] = [
+    Content::Opening,
+    Content::Data,
+    Content::Acknowledgement,
+    Content::Closing,
+    Content::Answer,
+    Content::Ping,
+    Content::Addressing,
+    Content::Chatter,
+];
 pub const MAX_QUEUED_REPEATS: u32 = 1024;
 
 #[repr(C)]
@@ -21,6 +33,13 @@ pub struct Key {
     netns: u32,
     ifindex: u32,
     socket: u32,
+    entry: u32,
+    vlan: u16,
+    station: [u8; 6],
+    role: u8,
+    way: u8,
+    content: u8,
+    repeated: u8,
     port: u16,
     ethertype: u16,
     ip_protocol: u8,
@@ -85,13 +104,40 @@ pub struct Sample {
     true_size: u32,
     source_port: u16,
     destination_port: u16,
+    segment_length: u16,
     ip_version: u8,
     ip_protocol: u8,
     ttl: u8,
     tcp_flags: u8,
     has_ports: u8,
     first: u8,
-    padding: [u8; 6],
+    padding: [u8; 4],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ResentKey {
+    peer: [u8; 16],
+    netns: u32,
+    port: u16,
+    family: u8,
+    what: u8,
+}
+
+impl ResentKey {
+    pub fn describe(&self) -> Resent {
+        Resent {
+            netns: self.netns.into(),
+            peer: address(self.peer, i32::from(self.family) == libc::AF_INET).to_canonical(),
+            port: known(self.port),
+            what: match self.what {
+                0 => Resending::Opening,
+                1 => Resending::Data,
+                2 => Resending::Stalled,
+                _ => Resending::Closing,
+            },
+        }
+    }
 }
 
 impl Key {
@@ -117,6 +163,16 @@ impl Key {
             },
             overflow: self.detail == DETAIL_OVERFLOW,
             ring: self.ring(),
+            content: numbered(CONTENTS, self.content),
+            repeated: self.repeated != 0,
+            way: numbered([Way::In, Way::Out], self.way),
+            entry: known(self.entry),
+            vlan: known(self.vlan),
+            destination: None,
+            station: numbered(
+                [Station::Sender(self.station), Station::Receiver(self.station)],
+                self.role,
+            ),
         }
     }
 
@@ -156,6 +212,8 @@ impl Sample {
             }),
             // A buffer that is no packet has no network header to measure from.
             length: if self.key.ethertype == 0 { 0 } else { self.length },
+            segment_length: known(self.segment_length).map(u32::from),
+            has_route_back: None,
             true_size: self.true_size,
             ttl: is_ip.then_some(self.ttl),
             tcp_flags: (has_ports && self.ip_protocol == IP_PROTOCOL_TCP).then_some(self.tcp_flags),
@@ -191,6 +249,11 @@ impl SocketState {
 /// The program writes zero for what it does not know.
 fn known<T: Default + PartialEq>(value: T) -> Option<T> {
     (value != T::default()).then_some(value)
+}
+
+/// The program numbers its choices from 1.
+fn numbered<T>(choices: impl IntoIterator<Item = T>, number: u8) -> Option<T> {
+    choices.into_iter().nth(number.checked_sub(1)?.into())
 }
 
 fn address(bytes: [u8; 16], is_v4: bool) -> IpAddr {

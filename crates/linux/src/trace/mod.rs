@@ -14,7 +14,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 use std::{env, mem};
 
-use dropsleuth_core::model::{DropSite, Example, NetnsId, Tally, Tracing};
+use dropsleuth_core::model::{DropSite, Example, NetnsId, Resent, Tally, Tracing};
+use dropsleuth_core::tables::kernel;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use btf::Btf;
@@ -111,8 +112,9 @@ impl Tracer {
         if !is_privileged() {
             return Err(TraceError::Unprivileged);
         }
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let attach = |attachment| Program::attach(attachment, options).map(|it| (it, attachment));
-        let load = || match options.force_raw_tp {
+        let load = || match options.force_raw_tp || !survives_bad_loads(&release) {
             true => attach(Attachment::Raw),
             false => attach(Attachment::Btf).or_else(|_| attach(Attachment::Raw)),
         };
@@ -183,6 +185,11 @@ impl Tracer {
         tallies.into_iter().map(|(site, tally)| Tally { site, ..tally }).collect()
     }
 
+    /// TCP's retransmissions since the previous call.
+    pub fn resent(&mut self) -> Vec<(Resent, u64)> {
+        self.program.take_resends()
+    }
+
     /// Drops since the previous call that the kernel did not show us, in any namespace.
     pub fn misses(&mut self) -> u64 {
         let total = self.program.recursion_misses().max(self.misses);
@@ -246,6 +253,12 @@ impl Tracer {
     }
 }
 
+/// A `tp_btf` program follows pointers that may be scratch data. Before 5.16, x86 kernels can
+/// recover wrongly from such a load, and crash.
+fn survives_bad_loads(release: &str) -> bool {
+    kernel::version(release).is_some_and(|version| version >= (5, 16, 0))
+}
+
 pub(crate) fn quieten_libbpf() {
     if env::var_os("DROPSLEUTH_BPF_LOG").is_none() {
         libbpf_rs::set_print(None);
@@ -257,4 +270,19 @@ pub(crate) fn is_privileged() -> bool {
         sets.effective.contains(CapabilitySet::SYS_ADMIN)
             || sets.effective.contains(CapabilitySet::BPF | CapabilitySet::PERFMON)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn pointers_are_followed_directly_only_from_5_16() {
+        for release in
+            ["4.18.0-553.el8_10.x86_64", "5.14.0-427.el9.x86_64", "5.15.0-91-generic", ""]
+        {
+            assert!(!super::survives_bad_loads(release), "{release}");
+        }
+        for release in ["5.16.0", "6.1.0-40-amd64", "10.0-rc1"] {
+            assert!(super::survives_bad_loads(release), "{release}");
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use std::{array, thread};
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut, pod_read_unaligned};
-use dropsleuth_core::model::RingDrops;
+use dropsleuth_core::model::{Resent, RingDrops};
 use libbpf_rs::{
     ErrorKind, Link, MapCore, MapFlags, MapHandle, MapType, Object, ObjectBuilder, Result,
     RingBuffer, RingBufferBuilder,
@@ -13,9 +13,10 @@ use libbpf_rs::{
 use libbpf_sys as sys;
 
 use super::TraceOptions;
-use super::layout::{Control, Count, Key, MAX_QUEUED_REPEATS, Sample};
+use super::layout::{Control, Count, Key, MAX_QUEUED_REPEATS, ResentKey, Sample};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/drops.bpf.o"));
+const RESEND_PROGRAM: &str = "dropsleuth_resend";
 const ONLY_INDEX: [u8; 4] = [0; 4];
 /// How often to look for examples where the kernel cannot wake us.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -26,9 +27,19 @@ pub enum Attachment {
     Raw,
 }
 
+impl Attachment {
+    fn program(self) -> &'static str {
+        match self {
+            Attachment::Btf => "dropsleuth_btf",
+            Attachment::Raw => "dropsleuth_raw",
+        }
+    }
+}
+
 /// Everything is held by file descriptors, so the kernel detaches it however the process ends.
 pub struct Program {
     _link: Link,
+    _resend_link: Link,
     fd: OwnedFd,
     /// Takes effect with `publish`.
     pub control: Control,
@@ -36,6 +47,7 @@ pub struct Program {
     quotas: MapHandle,
     tallies: MapHandle,
     examples: MapHandle,
+    resends: MapHandle,
     doorbell: Option<(RingBuffer<'static>, MapHandle)>,
 }
 
@@ -66,7 +78,8 @@ impl Program {
         let zeroes = vec![bytes_of(&Count::zeroed()).to_vec(); cpus];
         tallies.update_percpu(bytes_of(&Key::last_resort()), &zeroes, MapFlags::ANY)?;
 
-        let program = object.progs_mut().find(|program| program.autoload()).ok_or_else(missing)?;
+        let named = |name| object.progs_mut().find(|it| it.name() == name).ok_or_else(missing);
+        let program = named(attachment.program())?;
         Ok(Self {
             fd: program.as_fd().try_clone_to_owned()?,
             control,
@@ -74,8 +87,10 @@ impl Program {
             quotas: map(&object, "quotas")?,
             tallies,
             examples: map(&object, "examples")?,
+            resends: map(&object, "resends")?,
             doorbell: has_doorbell.then(|| doorbell(&object)).transpose()?,
             _link: program.attach()?,
+            _resend_link: named(RESEND_PROGRAM)?.attach()?,
         })
     }
 
@@ -108,6 +123,16 @@ impl Program {
         let deleted = self.tallies.delete(bytes_of(key)).is_ok();
         self.control.keys_deleted = self.control.keys_deleted.wrapping_add(deleted.into());
         deleted
+    }
+
+    /// One that is counted between the look and the deletion is missed; the totals come from counters.
+    pub fn take_resends(&self) -> Vec<(Resent, u64)> {
+        let take = |key: Vec<u8>| {
+            let times = self.resends.lookup(&key, MapFlags::ANY).ok()??;
+            self.resends.delete(&key).ok()?;
+            Some((pod_read_unaligned::<ResentKey>(&key).describe(), pod_read_unaligned(&times)))
+        };
+        self.resends.keys().collect::<Vec<_>>().into_iter().filter_map(take).collect()
     }
 
     pub fn next_sample(&mut self) -> Option<Sample> {
@@ -161,13 +186,11 @@ fn ring_drops(per_cpu: impl Iterator<Item = Count>, round: u32) -> RingDrops {
 }
 
 fn load(attachment: Attachment, capacity: u32, namespaces: u32, doorbell: bool) -> Result<Object> {
-    let wanted = match attachment {
-        Attachment::Btf => "dropsleuth_btf",
-        Attachment::Raw => "dropsleuth_raw",
-    };
     let mut object = ObjectBuilder::default().name("dropsleuth")?.open_memory(OBJECT)?;
     for mut program in object.progs_mut() {
-        program.set_autoload(program.name() == wanted);
+        program.set_autoload(
+            program.name() == attachment.program() || program.name() == RESEND_PROGRAM,
+        );
     }
     for mut map in object.maps_mut() {
         match map.name().to_str() {

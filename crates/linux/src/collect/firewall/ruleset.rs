@@ -114,14 +114,16 @@ impl Ruleset {
 impl Chain {
     pub fn describe(&self, rule: &Rule, packets: Option<u64>) -> DropRule {
         let (table, chain) = (shell_word(&self.table), shell_word(&self.name));
-        let (tool, listing) = if self.legacy {
+        let (tool, listing, insertion) = if self.legacy {
             let tool = if self.family == family::IPV6 { "ip6tables" } else { "iptables" };
             let tool = format!("{tool}-legacy");
             let listing = format!("{tool} -t {table} -L {chain} -nv --line-numbers");
-            (tool, listing)
+            let insertion = format!("{tool} -t {table} -I {chain}");
+            (tool, listing, insertion)
         } else {
             let family = self.family_name();
-            (format!("nft {family}"), format!("nft -a list chain {family} {table} {chain}"))
+            let listing = format!("nft -a list chain {family} {table} {chain}");
+            (format!("nft {family}"), listing, format!("nft insert rule {family} {table} {chain}"))
         };
         let position = match rule.position {
             Position::Policy => "policy".to_owned(),
@@ -139,6 +141,7 @@ impl Chain {
             name: format!("{tool} {} {} {position}", self.table, self.name),
             text: words.join(" "),
             listing,
+            insertion: Some(insertion),
             packets,
             only_invalid: rule.conditions.iter().any(Condition::is_only_invalid),
             example: None,
