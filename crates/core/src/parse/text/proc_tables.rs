@@ -141,7 +141,10 @@ fn datapath(reader: &mut TextReader, row: &Row) -> Option<()> {
         only_if(reader.state.tables.datapath && starts_with_any(&text, OVS_LINES))?;
         // With -s, a port's counters follow in ifconfig's layout.
         if let ["port", _, name, ..] = row.words[..] {
-            reader.select_device(name);
+            let port = reader.select_device(name);
+            if row.text.ends_with("(internal)") {
+                port.kind = Some("openvswitch".into());
+            }
         }
     }
     reader.state.tables.datapath = true;
