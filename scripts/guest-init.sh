@@ -64,11 +64,11 @@ END
 # The kernel runs modprobe in the first process's root, so a chroot would not do.
 [ -e /systemd ] || exec switch_root /root /run/busybox sh /run/run-job
 
-# The host's files may be a container's, and name disks that the guest lacks.
-rm -f /root/.dockerenv /root/etc/fstab
+# The host's files may be a container's, and its generators would look for disks that the guest lacks.
+rm -rf /root/.dockerenv /root/lib/systemd/system-generators
 units=/root/run/systemd/system
 mkdir -p $units
-printf '[Service]\nExecStart=/run/busybox sh /run/run-job\n' >$units/job.service
+printf '[Service]\nIgnoreSIGPIPE=no\nTasksMax=infinity\nExecStart=/run/busybox sh /run/run-job\n' >$units/job.service
 # The rest of a boot is slow, and would bring the host's own settings, modules and timers.
 for unit in /root/lib/systemd/system/sysinit.target.wants/* /root/etc/systemd/system/sysinit.target.wants/* \
     timers.target paths.target; do
