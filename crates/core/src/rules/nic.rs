@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::prelude::*;
-use crate::tables::drivers::{self, Meaning};
+use crate::tables::drivers::{self, BUFFER_WORDS, DROP_WORDS, Meaning};
 use crate::view::DeviceView;
 
 /// For each device, what its counters of these meanings add up to.
