@@ -102,6 +102,8 @@ on_host() {
         guests+=($!)
         turn=$((turn + 1))
     done
+    "$scripts/test-nics.sh" "$binary" "$1" 2>&1 | sed -u "s/^/NICs\t/" &
+    guests+=($!)
     for guest in "${guests[@]}"; do wait "$guest" || status=1; done
     # A race needs both CPUs, so this comes last.
     if [[ " $* " == *" 6.1 "* ]]; then
