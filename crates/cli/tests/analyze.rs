@@ -200,6 +200,18 @@ fn an_sosreport_reads_the_same_as_folder_archive_and_stream() {
 }
 
 #[test]
+fn an_sosreport_keeps_proc_net_under_the_pid_of_sos() {
+    let files = Files::new();
+    let paste = fs::read_to_string(format!("{PASTES}/lacp-port-churned.txt")).unwrap();
+    let (bonding, link) = paste.split_once("$ ip -s -s link show ens1f1").unwrap();
+    files.add("sosreport-a/proc/41/net/bonding/bond0", bonding.split_once('\n').unwrap().1);
+    files.add("sosreport-a/sos_commands/networking/ip_-s_-s_link", link);
+    for input in [files.path("sosreport-a"), packed(&files, "a", "--gzip", "sosreport-a")] {
+        assert_eq!(only_finding(&analyze(&input), Cause::BondLacpDown).packets, Some(1_839_870));
+    }
+}
+
+#[test]
 fn bad_input_is_refused_by_name() {
     let files = Files::new();
     let refuses = |name: &str, content: &[u8], cause: &str| {

@@ -22,6 +22,8 @@ struct Collection<'l> {
     loader: &'l mut Loader,
     depth: usize,
     is_sosreport: bool,
+    /// The process whose `net` folder is read. Another's could be of another namespace.
+    sos_pid: Option<String>,
     as_sosreport: TextReader,
     as_loose_files: TextReader,
     recordings_before: usize,
@@ -34,19 +36,30 @@ impl<'l> Collection<'l> {
             loader,
             depth,
             is_sosreport: false,
+            sos_pid: None,
             as_sosreport: TextReader::of_one_moment(),
             as_loose_files: TextReader::default(),
             recordings_before,
         }
     }
 
-    fn wants(&self, path: &str) -> bool {
-        !self.is_sosreport || sosreport::part(path) != Part::Other
+    fn part<'p>(&mut self, path: &'p str) -> Part<'p> {
+        match sosreport::behind_proc_net(path).filter(|_| self.is_sosreport) {
+            Some((pid, inner)) if self.sos_pid.get_or_insert_with(|| pid.to_owned()) == pid => {
+                Part::Output(inner)
+            }
+            _ => sosreport::part(path),
+        }
+    }
+
+    fn wants(&mut self, path: &str) -> bool {
+        !self.is_sosreport || self.part(path) != Part::Other
     }
 
     fn read(&mut self, path: &str, size: u64, input: &mut dyn Read) -> Result<()> {
+        let part = self.part(path);
         let budget = &mut self.loader.budget;
-        match sosreport::part(path) {
+        match part {
             Part::Log(inner) => text::search_log(&mut self.as_sosreport, input, inner)?,
             Part::Output(inner) => {
                 text::read_if_known(

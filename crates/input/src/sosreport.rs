@@ -96,6 +96,14 @@ pub fn part(path: &str) -> Part<'_> {
     }
 }
 
+/// `proc/net` is a link to `proc/PID/net` of sos itself. For a file there: the pid, and its path.
+pub fn behind_proc_net(path: &str) -> Option<(&str, &str)> {
+    let inner = &path[path.rfind("proc/")?..];
+    let (pid, file) = inner.strip_prefix("proc/")?.split_once("/net/")?;
+    let is_wanted = matches!(part(&format!("proc/net/{file}")), Part::Output(_));
+    (is_wanted && pid.parse::<u32>().is_ok()).then_some((pid, inner))
+}
+
 /// The namespace, if any, and the command of a file name such as `ip_netns_exec_my_ns_netstat_-s`.
 fn split_netns(name: &str) -> Option<(Option<&str>, &str)> {
     let is_command = |text: &str| COMMANDS.iter().any(|command| text.starts_with(command));
