@@ -20,8 +20,8 @@ pub fn losses<'a>(
 /// Whether the rules could take this counter of some driver for lost packets.
 pub fn may_count_loss(name: &str) -> bool {
     let lower = name.to_lowercase();
-    BUFFER_WORDS.iter().chain(DROP_WORDS).any(|word| lower.contains(word))
-        || drivers::is_listed_as_loss(name)
+    let words = [drivers::BUFFER_WORDS, drivers::DROP_WORDS, drivers::ERROR_WORDS];
+    words.into_iter().flatten().any(|word| lower.contains(word)) || drivers::is_listed_as_loss(name)
 }
 
 /// Virtual devices use the same counters for bad tunnel headers, and bonds repeat their ports'.
