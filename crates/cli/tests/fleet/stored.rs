@@ -3,8 +3,7 @@
 use std::fmt::Write;
 
 use dropsleuth_agent::time;
-use dropsleuth_core::model::FRAME_COLUMN;
-use dropsleuth_core::report::{Cause, Report};
+use dropsleuth_core::report::{Cause, Confidence, Report};
 
 use crate::servers::{Server, host, timeline_total};
 use crate::shipped;
@@ -156,7 +155,7 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
     }
     assert!(!report.findings.iter().any(|finding| finding.cause == Cause::ConntrackTableFull));
     let framed = report.losses().find(|finding| finding.packets == Some(700)).unwrap();
-    assert!(framed.evidence[0].text.contains(FRAME_COLUMN), "{framed:?}");
+    assert_ne!(framed.confidence, Confidence::Confirmed, "the frame column has several meanings");
     // The sample of minute 33 is the first of its series, 23.5 minutes into the window.
     assert_eq!(host(&json, "first-burst:9742")["timeline"][46], 41);
     assert_eq!(host(&json, "restarted:9742")["timeline"][59], 0);
