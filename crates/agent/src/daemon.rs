@@ -219,7 +219,8 @@ impl Agent {
         changes.append(&mut self.changes);
         lock(&self.live.metrics).count_traffic(&activity, &self.follower);
         let traffic = activity.split_off_traffic();
-        let losses = self.meter.read(Span { start_us, end_us, took_us }, &activity, &self.follower);
+        let span = Span { start_us, end_us, took_us };
+        let losses = self.meter.read(span, &activity, &traffic, &self.follower);
         self.detector.note(end_us, &changes);
         let incidents = self.follow_incidents(&losses);
 

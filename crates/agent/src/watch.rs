@@ -59,7 +59,8 @@ impl LocalWatch {
         let start_us = std::mem::replace(&mut self.last_us, end_us).min(end_us - 1);
         let (mut activity, changes) = self.follower.advance(snapshot);
         let traffic = activity.split_off_traffic();
-        let losses = self.meter.read(Span { start_us, end_us, took_us }, &activity, &self.follower);
+        let tick = Span { start_us, end_us, took_us };
+        let losses = self.meter.read(tick, &activity, &traffic, &self.follower);
         activity.add_traffic(traffic);
         let tick_us = end_us - start_us;
         self.ticks.push_back(Record {

@@ -115,6 +115,7 @@ fn is_trouble(name: &str) -> bool {
         "drop", "Drop", "err", "Err", "discard", "Discard", "fail", "Fail", "lost", "full", "Overflow",
         "NoPorts", "NoRoutes", "Filter", "Retrans", "DSACKRecv", "Pressure", "Prune", "Timeout",
         "nohandler", "out_of", "no_dma", "OOB", "exceeded", "plimit", "carrier", "toolong",
+        "PAWS", "frame_column",
     ];
     // These four move on every busy device in every tick, and are not worth a search.
     !matches!(name, "rx_packets" | "tx_packets" | "rx_bytes" | "tx_bytes")
@@ -174,6 +175,23 @@ impl Activity {
         }
         self.things.retain(|_, entry| !entry.is_empty());
         traffic
+    }
+
+    /// What the protocols of each namespace passed.
+    pub fn protocol_traffic(&self) -> Activity {
+        let passed = |(thing, entry): (&Thing, &Entry)| {
+            let mut rises = entry.counters.get(parts::PROTOCOLS)?.clone();
+            rises.retain(|name, rise| rise > 0 && !is_trouble(name));
+            let counters = [(parts::PROTOCOLS.into(), rises)].into();
+            Some((thing.clone(), Entry { counters, ..Entry::default() }))
+        };
+        Activity { things: self.things.iter().filter_map(passed).collect(), ..Activity::default() }
+    }
+
+    /// Takes out these namespaces themselves, without what is in them.
+    pub fn take_namespaces<'a>(&mut self, chosen: impl IntoIterator<Item = &'a Netns>) -> Activity {
+        let take = |netns: &Netns| self.things.remove_entry(&Thing::Namespace(*netns));
+        Activity { things: chosen.into_iter().filter_map(take).collect(), ..Activity::default() }
     }
 
     /// Adds the things of a later activity.

@@ -1,5 +1,6 @@
 //! The agent on a made-up host, whose clock and counters the tests move by hand.
 
+mod background;
 mod clock;
 mod counting;
 mod record;
