@@ -14,7 +14,7 @@ use dropsleuth_core::model::{
     Counters, Destination, Device, Firewall, LogLine, Machine, Name, Namespace, NetnsId, Resent,
     Snapshot, Socket, SocketKind, Tally, is_default,
 };
-use dropsleuth_core::rules::may_count_loss;
+use dropsleuth_core::tables::bears_on_loss;
 use serde::{Deserialize, Serialize};
 
 pub use follower::Follower;
@@ -104,7 +104,7 @@ impl Entry {
 }
 
 fn shows_trouble(group: &str, rises: &Counters) -> bool {
-    let is_bad = |name| is_trouble(name) || (group == parts::DRIVER && may_count_loss(name));
+    let is_bad = |name| is_trouble(name) || (group == parts::DRIVER && bears_on_loss(name));
     rises.iter().any(|(name, rise)| rise > 0 && is_bad(name))
 }
 

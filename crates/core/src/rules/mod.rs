@@ -77,7 +77,6 @@ use crate::ledger::Ledger;
 use crate::model::Recording;
 use crate::report::{Cause, Coverage, Report};
 use crate::view::View;
-pub use nic::may_count_loss;
 
 /// What most rules use.
 mod prelude {

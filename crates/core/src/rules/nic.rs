@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::prelude::*;
-use crate::tables::drivers::{self, BUFFER_WORDS, DROP_WORDS, Meaning};
+use crate::tables::drivers::{self, Meaning};
 use crate::view::DeviceView;
 
 /// For each device, what its counters of these meanings add up to.
@@ -15,13 +15,6 @@ pub fn losses<'a>(
         let counters = drivers::moved(device, meanings);
         (!counters.is_empty()).then(|| Loss::counted(spot, drivers::sum(&counters), counters))
     })
-}
-
-/// Whether the rules could take this counter of some driver for lost packets.
-pub fn may_count_loss(name: &str) -> bool {
-    let lower = name.to_lowercase();
-    let words = [drivers::BUFFER_WORDS, drivers::DROP_WORDS, drivers::ERROR_WORDS];
-    words.into_iter().flatten().any(|word| lower.contains(word)) || drivers::is_listed_as_loss(name)
 }
 
 /// Virtual devices use the same counters for bad tunnel headers, and bonds repeat their ports'.

@@ -6,3 +6,5 @@ pub mod healthy;
 pub mod kernel;
 pub(crate) mod overlaps;
 mod sent_frees;
+
+pub use drivers::bears_on_loss;

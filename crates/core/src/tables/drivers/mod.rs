@@ -225,15 +225,6 @@ pub fn is_known(name: &str) -> bool {
         && DRIVERS.iter().flat_map(|driver| driver.rows).any(|(_, names)| names.contains(&name))
 }
 
-/// Whether a counter of this name, with or without a queue number, is loss on some driver.
-pub fn is_listed_as_loss(name: &str) -> bool {
-    let plain = without_queue(name);
-    let mut rows = DRIVERS.iter().flat_map(|driver| driver.rows).chain(GENERIC);
-    rows.any(|(meaning, names)| {
-        !matches!(meaning, Meaning::NoLoss | Meaning::CorrectedBits) && names.contains(&&*plain)
-    })
-}
-
 /// vmxnet3 gives every queue's counters the same names, which are the only ones with blanks.
 pub fn is_repeated_for_each_queue(name: &str) -> bool {
     name.contains(' ') && is_known(name)
