@@ -220,7 +220,7 @@ fn record(args: &Args, mut taps: Vec<Tap>, paths: &[PathBuf]) -> Result<Vec<Unch
             warn(&format!("{} reached --max-size, so recording stopped there", path.display()));
             let seconds = (time - started) as f64 / 1e9;
             unchecked.push(Unchecked::new(
-                format!("traffic at {at} after {seconds:.1} s, when the capture stopped early"),
+                format!("traffic at {at} after {seconds:.2} s, when the capture stopped early"),
                 "a larger --max-size, or a --filter",
             ));
         }

@@ -23,6 +23,8 @@ pub struct Watch {
     /// A packet is known to have passed unrecorded before the start, or after the end.
     pub late: bool,
     pub early: bool,
+    /// The file says when recording ended, so silence after that is no sign of loss.
+    pub end_is_stated: bool,
     /// Packets that passed unrecorded in between.
     pub missed: u64,
     /// It holds packets that another capture holds too.
@@ -138,6 +140,7 @@ impl<'a> Point<'a> {
         let recorded = self.scan.recorded();
         watch.guesses = self.scan.guesses();
         watch.start = self.aligned(self.scan.earliest.min(recorded.started.unwrap_or(i64::MAX)));
+        watch.end_is_stated = recorded.stopped.is_some();
         watch.end = match self.head {
             Some(_) => FAR,
             None => self.aligned(self.scan.latest.max(recorded.stopped.unwrap_or(i64::MIN))),

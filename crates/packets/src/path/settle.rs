@@ -61,7 +61,7 @@ impl Tally {
                     || group.was_reshaped(passed.appeared))
             }
             Doubt::Head if watch.late => false,
-            Doubt::Tail if watch.early => false,
+            Doubt::Tail if watch.early || watch.end_is_stated => false,
             // Nothing got through unrecorded, and the sender had to try again.
             _ if case.ranged => {
                 group.resent
