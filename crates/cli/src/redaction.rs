@@ -50,6 +50,11 @@ pub fn text(text: &str) -> String {
     with(|redactor| own_name_learnt(redactor).text(text)).unwrap_or_else(|| text.to_owned())
 }
 
+/// A host that is called `server` or `vm` keeps its name in sentences, but not in a heading.
+pub fn common_name(name: &str) -> String {
+    with(|redactor| redactor.common_name(name)).flatten().unwrap_or_else(|| name.to_owned())
+}
+
 pub fn json(mut value: Value) -> Value {
     with(|redactor| {
         redactor.learn_json(&mut value);

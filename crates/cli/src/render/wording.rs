@@ -46,7 +46,7 @@ pub fn coverage(coverage: &Coverage) -> String {
         _ => format!("{} s", number(seconds.round() as u64)),
     });
     let parts = [
-        coverage.host.clone(),
+        coverage.host.as_deref().map(crate::redaction::common_name),
         coverage.kernel.as_ref().map(|kernel| format!("Linux {kernel}")),
         (coverage.namespaces > 0).then(|| count(coverage.namespaces as u64, "namespace")),
         (coverage.devices > 0).then(|| count(coverage.devices as u64, "device")),

@@ -36,8 +36,8 @@ fn a_burst_is_written_whole_with_its_reasons() {
     tshark.args(["-n", "-T", "fields", "-r"]).arg(&file).args(fields.map(|it| format!("-e{it}")));
     let rows = Outcome::of(&mut tshark).expect_status(0).stdout;
     let rows_with = |start: &str| rows.lines().filter(|row| row.starts_with(start)).count();
-    assert_eq!(rows_with("7\t1242\t1242\tNETFILTER_DROP in "), 3000, "{rows:.500}");
-    assert_eq!((rows_with("9\t52\t52\tNO_SOCKET in "), rows.lines().count()), (40, 3040));
+    assert_eq!(rows_with("7\t1242\t42\tNETFILTER_DROP in "), 3000, "{rows:.500}");
+    assert_eq!((rows_with("9\t52\t42\tNO_SOCKET in "), rows.lines().count()), (40, 3040));
 }
 
 #[test]

@@ -80,6 +80,11 @@ impl Redactor {
         });
     }
 
+    /// The stand-in of a name that is too common a word for [`Self::text`] to replace.
+    pub fn common_name(&mut self, name: &str) -> Option<String> {
+        self.names.exactly(name).filter(|_| self.text(name) == name)
+    }
+
     pub fn json(&mut self, value: &mut Value) {
         self.learn_json(value);
         visit(value, None, &mut |text, kind| {
@@ -199,6 +204,12 @@ mod tests {
         ] {
             assert_eq!(redactor.text(text), redacted);
         }
+        redactor.learn_host("server");
+        assert_eq!(redactor.text("the server"), "the server");
+        assert_eq!(
+            ["server", "web_3"].map(|it| redactor.common_name(it)),
+            [Some("host-6".into()), None]
+        );
         let kept = "Linux 5.14.0-70.13.1.el9 at 12:30:45, db-70 web_30 lost 12 in a row, ff:ff:ff:ff:ff:ff";
         assert_eq!(redactor.text(kept), kept);
     }
