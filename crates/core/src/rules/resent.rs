@@ -9,6 +9,8 @@ use crate::model::Resending;
 
 /// Congestion control probes for bandwidth by causing some loss, so little of it is no fault.
 const LEAST_SHARE: f64 = 0.01;
+/// Hosts that serve the Internet gather this much while they work well.
+const USUAL_SHARE_SINCE_BOOT: f64 = 0.05;
 /// A server's clients come and go, and leave it talking to nobody.
 const LEAST_SEGMENTS: u64 = 20;
 const LEAST_SEGMENTS_OF_CLIENT: u64 = 5;
@@ -130,6 +132,11 @@ fn in_namespace<'a>(
         } else {
             finding.cite(format!("they went to {}", list(clients, 3)), ORIGIN);
         }
+        let is_since_boot = view.recording.host.uptime.is_some()
+            && protocols.get("TcpRetransSegs").is_some_and(|resent| resent.is_total());
+        if is_since_boot && (needed as f64) < sent as f64 * USUAL_SHARE_SINCE_BOOT {
+            finding.severity = Severity::Risk;
+        }
         look_at_other_end(finding, "their other end");
     } else if peers.is_empty() {
         untraced_syns(view, ledger, spot);
@@ -167,7 +174,9 @@ fn untraced_syns<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     let Some(syns) = protocols.moved("TcpExtTCPSynRetrans").filter(|it| !it.is_total()) else {
         return;
     };
-    let is_client = protocols.or_zero("TcpActiveOpens") > protocols.or_zero("TcpPassiveOpens");
+    let is_client = protocols
+        .get("TcpActiveOpens")
+        .is_none_or(|opens| opens.value() > protocols.or_zero("TcpPassiveOpens"));
     if syns.value() < LEAST_SYNS || !is_client || view.is_traced() && view.is_live() {
         return;
     }

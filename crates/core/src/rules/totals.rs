@@ -103,6 +103,15 @@ mod tests {
     }
 
     #[test]
+    fn a_few_percent_of_retransmissions_since_boot_are_a_risk() {
+        let resent = |segments| {
+            Scene::pasted().protocol("TcpOutSegs", 1_000_000).protocol("TcpRetransSegs", segments)
+        };
+        assert_eq!(severity(resent(20_000), Some(500)), Severity::Risk);
+        assert_eq!(severity(resent(80_000), Some(500)), Severity::Loss);
+    }
+
+    #[test]
     fn a_rise_is_never_weighed() {
         assert_eq!(severity(closed_port(Scene::counters(), 60, 900_000), Some(48)), Severity::Loss);
     }

@@ -99,10 +99,18 @@ pub(super) fn skew(view: &View, explained: u64) -> u64 {
     (explained as f64 * share).ceil() as u64
 }
 
-/// A device without a carrier discards the host's own multicast, which nobody misses.
+/// A device without a carrier or a destination discards the host's own multicast, which nobody misses.
 fn is_idle_chatter(view: &View, spot: Spot, counter: Counter) -> bool {
-    counter == Link("tx_dropped")
-        && view.device(spot).is_some_and(|device| device.facts.carrier == Some(false))
+    let Some(device) = view.device(spot).filter(|_| counter == Link("tx_dropped")) else {
+        return false;
+    };
+    let multicast = view.namespace(spot).protocols.moved("Ip6OutMcastPkts");
+    let is_all_multicast = multicast.is_some_and(|sent| {
+        !sent.is_total()
+            && device.stats.or_zero("tx_packets") == 0
+            && device.stats.or_zero("tx_dropped") <= sent.value()
+    });
+    device.facts.carrier == Some(false) || is_all_multicast
 }
 
 fn advise(view: &View, spot: Spot, finding: &mut Finding) {

@@ -20,7 +20,8 @@ enum {
 enum { IP_ICMP = 1, IP_IGMP = 2, IP_ICMPV6 = 58 };
 enum { FLAG_FIN = 1, FLAG_SYN = 2, FLAG_RST = 4 };
 enum { ICMP_ECHO = 8, ICMPV6_ECHO = 128, ROUTER_ADVERTISEMENT = 134, NEIGHBOUR_SOLICITATION = 135 };
-enum { PORT_DNS = 53, PORT_DHCP_SERVER = 67, PORT_DHCP_CLIENT = 68, PORT_DHCPV6 = 547 };
+enum { PORT_DNS = 53, PORT_MDNS = 5353 };
+enum { PORT_DHCP_SERVER = 67, PORT_DHCP_CLIENT = 68, PORT_DHCPV6 = 547 };
 enum { FIRST_UNPRIVILEGED_PORT = 1024, FIRST_CLIENT_PORT = 32768 };
 
 union transport_header {
@@ -62,7 +63,8 @@ static __always_inline u8 udp_content(const struct packet *packet, const struct 
 	}
 	// Resolvers ask from any unprivileged port. Syslog and the like send from a low port to a service.
 	u16 first_asker = from == PORT_DNS ? FIRST_UNPRIVILEGED_PORT : FIRST_CLIENT_PORT;
-	return from < FIRST_UNPRIVILEGED_PORT && to >= first_asker ? CONTENT_ANSWER : CONTENT_OTHER;
+	bool is_from_service = from < FIRST_UNPRIVILEGED_PORT || from == PORT_MDNS;
+	return is_from_service && to >= first_asker ? CONTENT_ANSWER : CONTENT_OTHER;
 }
 
 static __always_inline u8 icmp_content(const struct packet *packet, u8 type, bool is_to_group)
