@@ -71,8 +71,7 @@ pub fn analyse(sources: &[Source], options: &Options) -> Result<Analysis, Error>
     let crossed = |hop: &Hop| hop.forward.packets + hop.reverse.packets > 0;
     let nothing = match &analysis.captures[..] {
         all if all.iter().all(|capture| capture.packets == 0) => Some("no packet was captured"),
-        [only] => (only.tcp_packets == 0)
-            .then_some("one capture shows only TCP's loss, and this has no TCP"),
+        [_] => None,
         _ => (!analysis.hops.iter().any(crossed))
             .then_some("no packet could be followed from point to point"),
     };
