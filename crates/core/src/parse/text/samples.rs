@@ -17,6 +17,7 @@ pub fn into_recording(mut facts: Facts) -> Recording {
     facts.namespace();
     trace_events::add_buffer_events(&mut facts);
     facts.skeleton.machine = infer::machine(&facts);
+    rehome_internal_ports(&mut facts);
     let mut chosen = Chosen::new();
     for ((netns, owner, format), mut group) in std::mem::take(&mut facts.groups) {
         if format == Format::Nstat {
@@ -62,6 +63,34 @@ pub fn into_recording(mut facts: Facts) -> Recording {
     }
     infer::complete(&mut facts, &mut snapshots);
     Recording { source: Source::Text, snapshots, ..facts.recording }
+}
+
+/// `ovs-dpctl show` also lists the internal ports that were moved to other namespaces.
+fn rehome_internal_ports(facts: &mut Facts) {
+    let namespaces = facts.skeleton.namespaces.iter().enumerate();
+    let devices = namespaces.flat_map(|(netns, namespace)| {
+        namespace.devices.iter().enumerate().map(move |(index, device)| (netns, index, device))
+    });
+    let (listed, unlisted): (Vec<_>, Vec<_>) =
+        devices.partition(|(.., device)| device.ifindex.is_some());
+    let mut homes: BTreeMap<&str, Vec<(usize, usize)>> = BTreeMap::new();
+    for (netns, index, device) in listed {
+        homes.entry(&device.name).or_default().push((netns, index));
+    }
+    let mut moved = Vec::new();
+    for (netns, index, port) in unlisted {
+        let key = |netns, index| (netns, Owner::Link(index), Format::Ifconfig);
+        if port.kind.as_deref() == Some("openvswitch")
+            && let Some(&[(home, at)]) = homes.get(port.name.as_str()).map(Vec::as_slice)
+            && let Some(counters) = facts.groups.remove(&key(netns, index))
+        {
+            facts.groups.entry(key(home, at)).or_insert(counters);
+            moved.push((home, at, port.kind.clone()));
+        }
+    }
+    for (home, at, kind) in moved {
+        facts.skeleton.namespaces[home].devices[at].kind = kind;
+    }
 }
 
 fn goes_down(readings: &[Reading]) -> bool {

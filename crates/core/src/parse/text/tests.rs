@@ -77,6 +77,17 @@ fn a_veth_pair_is_found_across_namespaces() {
 }
 
 #[test]
+fn an_internal_port_is_placed_in_the_namespace_that_has_it() {
+    let report = expect(
+        "$ ovs-dpctl -s show\nsystem@ovs-system:\n port 5: qg-1 (internal)\n\
+         RX packets:900 errors:0 dropped:93 overruns:0 frame:0\n\
+         $ ip netns exec snat ip address\n9: qg-1: <UP,LOWER_UP> mtu 1500 state UNKNOWN\n",
+        &[(UnexplainedDrop, Some(93))],
+    );
+    assert_eq!(report.findings[0].place.netns.as_deref(), Some("snat"));
+}
+
+#[test]
 fn one_counter_in_three_tools_is_one_loss() {
     let netstat = "Udp:\n    880086 packets received\n    4500 packet receive errors\n    4400 receive buffer errors\n    InCsumErrors: 100\n";
     let nstat =
