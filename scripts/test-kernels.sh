@@ -68,6 +68,7 @@ in_guest() {
     # Host-wide settings need only one kernel, and the Geneve collapse needs this one.
     if [[ $(uname -r) == 6.1.* ]]; then
         run_tests bisect --ignored
+        run_tests fixes --ignored
     else
         run_tests tune --ignored --test-threads 1
         DROPSLEUTH_BINARY=$binary DROPSLEUTH_SOAK_ROUNDS=12 check "$scripts/../benches/soak.sh"
@@ -92,7 +93,7 @@ build_tests() {
 
 on_host() {
     local series turn=0 guests=() guest
-    build_tests bisect capture collect conntrack live_trace trace tune
+    build_tests bisect capture collect conntrack fixes live_trace trace tune
     DROPSLEUTH_FAULT_GROUPS=$(fault_groups)
     DROPSLEUTH_GUEST_FAULTS=$("$binary" lab list --json | jq -j '.faults[] | select(.changes_host) | .name + " "')
     export DROPSLEUTH_FAULT_GROUPS DROPSLEUTH_GUEST_FAULTS DROPSLEUTH_QUICK=${QUICK-} DROPSLEUTH_REQUIRE_ROOT=1

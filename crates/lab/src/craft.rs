@@ -68,13 +68,29 @@ impl Segment {
 }
 
 pub(crate) fn tcp(from: SocketAddr, to: SocketAddr, segment: Segment, payload: &[u8]) -> Vec<u8> {
-    const FIVE_WORDS: u8 = 5 << 4;
+    tcp_with_options(from, to, segment, &[], payload)
+}
+
+/// The timestamp option, padded to whole words.
+pub(crate) fn timestamp(value: u32) -> Vec<u8> {
+    [[1, 1, 8, 10], value.to_be_bytes(), [0; 4]].concat()
+}
+
+pub(crate) fn tcp_with_options(
+    from: SocketAddr,
+    to: SocketAddr,
+    segment: Segment,
+    options: &[u8],
+    payload: &[u8],
+) -> Vec<u8> {
+    let words = 5 + options.len() as u8 / 4;
     let after_ports = [
         &segment.sequence.to_be_bytes()[..],
         &segment.acknowledged.to_be_bytes(),
-        &[FIVE_WORDS, segment.flags],
+        &[words << 4, segment.flags],
         &u16::MAX.to_be_bytes(),
         &[0; 4],
+        options,
         payload,
     ];
     transport(from, to, TCP, TCP_CHECKSUM_AT, &after_ports.concat())

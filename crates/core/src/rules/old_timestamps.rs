@@ -4,6 +4,7 @@ use super::prelude::*;
 use crate::model::{ETHERTYPE_IPV6, Example};
 
 const SITES: &[Site] = &[Site::reason("TCP_RFC7323_PAWS")];
+const REASONLESS: &[Site] = &[Site::function("tcp_validate_incoming"), Site::function("tcp_drop*")];
 const REFUSED: Counter = Protocol("TcpExtPAWSEstab");
 /// Kernels that have it keep old acknowledgements out of the reason and the counter above.
 const OLD_ACKS: Counter = Protocol("TcpExtPAWSOldAck");
@@ -18,8 +19,12 @@ pub fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             is_data_only || drops.examples.iter().any(|it| carries_data(it, drops.site.ethertype))
         };
         let is_rise = REFUSED.change(view, spot).is_some_and(|change| !change.is_total());
-        let counters: &[Counter] = if is_data_only && is_rise { &[REFUSED] } else { &[] };
-        let signature = Signature { sites: SITES, counters, ..Signature::NONE };
+        let signature = Signature { sites: SITES, shared_sites: REASONLESS, ..Signature::NONE };
+        let signature = match is_data_only && is_rise {
+            true => Signature { counters: &[REFUSED], ..signature },
+            false if view.is_traced() => Signature { hints: &[REFUSED], ..signature },
+            false => continue,
+        };
         let Some(loss) = ledger.claim_where(spot, &signature, u64::MAX, is_data) else { continue };
         if loss.packets < REPEATED {
             ledger.set_aside("duplicate, late or closing TCP segments", loss.packets);

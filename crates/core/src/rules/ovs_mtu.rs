@@ -4,11 +4,16 @@ use std::collections::BTreeMap;
 
 use super::prelude::*;
 use crate::model::LogLine;
+use crate::view::DeviceView;
 
 const MESSAGE: &str = ": dropped over-mtu packet: ";
 /// The trace sees the packet on the port that it came in by.
-const SIGNATURE: Signature =
-    Signature { sites: &[Site::function("ovs_vport_send")], ..Signature::NONE };
+const SIGNATURE: Signature = Signature {
+    sites: &[SENDER, Site::function("do_output"), Site::function("do_execute_actions")],
+    ..Signature::NONE
+};
+/// It ends by freeing the packet, so most builds name its callers, which drop for other reasons too.
+const SENDER: Site = Site::function("ovs_vport_send");
 
 /// A port that is too narrow, as the log or the devices tell.
 #[derive(Default)]
@@ -23,7 +28,16 @@ struct Port<'a> {
 pub fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let mut logged = logged_ports(view);
     for spot in view.namespace_spots() {
-        let Some(mut loss) = ledger.claim(spot, &SIGNATURE) else { continue };
+        let is_oversized = |drops: &TracedDrops| {
+            let mtus = switch_ports(view, spot).filter_map(|(_, port)| port.facts.mtu);
+            let Some(mtu) = mtus.min().filter(|_| drops.packets == drops.events) else {
+                return false;
+            };
+            let fitting = drops.examples.iter().filter(|example| example.length <= mtu).count();
+            fitting < drops.examples.len() && (fitting == 0 || !logged.is_empty())
+        };
+        let is_it = |drops: &TracedDrops| SENDER.matches(drops.site) || is_oversized(drops);
+        let Some(mut loss) = ledger.claim_where(spot, &SIGNATURE, 0, is_it) else { continue };
         let is_here = |port: &mut Port| port.spot.is_none_or(|at| at.netns == spot.netns);
         let mut ports: Vec<_> = logged.extract_if(.., is_here).collect();
         loss.proven = !ports.is_empty();
@@ -83,12 +97,18 @@ fn parse(text: &str) -> Option<(&str, u32, u32)> {
     Some((before.split_whitespace().next_back()?, length.trim().parse().ok()?, mtu))
 }
 
+fn switch_ports<'a>(
+    view: &'a View<'a>,
+    spot: Spot,
+) -> impl Iterator<Item = (Spot, &'a DeviceView<'a>)> {
+    let is_switch = |master| view.device(master).is_some_and(|it| it.is_kind("openvswitch"));
+    view.devices_in(spot).filter(move |(_, it)| it.master.is_some_and(is_switch))
+}
+
 /// The switch's ports that the dropped packets would not fit. The log is rate-limited, or unread.
 fn narrow_ports<'a>(view: &'a View<'a>, loss: &Loss) -> Vec<Port<'a>> {
     let largest = loss.examples().map(|example| example.length).max().unwrap_or(0);
-    let is_switch = |master| view.device(master).is_some_and(|it| it.is_kind("openvswitch"));
-    let ports = view.devices_in(loss.spot).filter(|(_, it)| it.master.is_some_and(is_switch));
-    let narrow = ports.filter_map(|(spot, device)| {
+    let narrow = switch_ports(view, loss.spot).filter_map(|(spot, device)| {
         let mtu = device.facts.mtu.filter(|&mtu| mtu < largest)?;
         Some(Port { name: &device.facts.name, spot: Some(spot), mtu, largest, lines: Vec::new() })
     });
@@ -145,17 +165,28 @@ mod tests {
         port(port(scene.device("ovs-system", Some("openvswitch")), "tap7", 1450), "eth0", 9000)
     }
 
+    fn dropping(function: &str, length: u32) -> Scene {
+        let scene = switch(Scene::traced()).drops("", function, 40);
+        scene.tally(|tally| tally.examples.push(Example { length, ..Example::default() }))
+    }
+
+    #[test]
+    fn packets_that_fit_every_port_were_dropped_for_another_reason() {
+        let report = crate::diagnose(&dropping("do_execute_actions", 1450).build());
+        assert_eq!(
+            report.losses().map(|it| it.cause).collect::<Vec<_>>(),
+            [Cause::OtherKernelDrop]
+        );
+    }
+
     #[test]
     fn the_narrow_port_is_found_from_the_trace_the_log_or_both() {
-        let traced = || {
-            let example = Example { length: 1542, ..Example::default() };
-            let scene = switch(Scene::traced()).drops("", "ovs_vport_send", 40);
-            scene.tally(|tally| tally.examples.push(example)).on("tap7").link("tx_errors", 40)
-        };
+        let traced = |function| dropping(function, 1542).on("tap7").link("tx_errors", 40);
         let counted = switch(Scene::counters()).on("tap7").link("tx_errors", 40);
         for (scene, packets) in [
-            (traced(), Some(40)),
-            (traced().log(LINE), Some(40)),
+            (traced("ovs_vport_send"), Some(40)),
+            (traced("do_execute_actions"), Some(40)),
+            (traced("do_execute_actions").log(LINE), Some(40)),
             (counted.log(LINE), Some(40)),
             (Scene::pasted().log(LINE).log(LINE), None),
         ] {

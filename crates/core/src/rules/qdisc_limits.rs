@@ -236,7 +236,8 @@ impl Queue<'_> {
             settings.push(("limit", new));
         }
         let (_, _, why) = raised.into_iter().next()?;
-        let names = list(settings.iter().map(|(name, _)| name), 2);
+        let names =
+            list(settings.iter().map(|(name, new)| format!("{name} to {}", number(*new))), 2);
         let words: Vec<_> = settings.iter().map(|(name, new)| format!("{name} {new}")).collect();
         finding.remedy(
             format!("Raise its {names}, or pace the sender. A full queue adds delay."),

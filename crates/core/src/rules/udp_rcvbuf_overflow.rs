@@ -119,13 +119,13 @@ fn describe_lack_of_memory(view: &View, share: &Share, finding: &mut Finding) {
 }
 
 /// A buffer that would have held the largest burst, within reason.
-fn advised_size(share: &Share, limit: u64) -> u64 {
+fn advised_size(view: &View, share: &Share, limit: u64) -> u64 {
     let true_size = share
         .loss
         .examples()
         .map(|example| u64::from(example.true_size))
         .max()
-        .unwrap_or(USUAL_TRUE_SIZE);
+        .unwrap_or_else(|| USUAL_TRUE_SIZE.max(mean_size(view, share.loss.spot) * 5 / 4));
     let burst = share
         .loss
         .traced
@@ -141,8 +141,16 @@ fn advised_size(share: &Share, limit: u64) -> u64 {
     needed.max(limit * 2).next_power_of_two().min(LARGEST_USEFUL)
 }
 
+/// Of all that the namespace received, since without the trace no datagram is seen.
+fn mean_size(view: &View, spot: Spot) -> u64 {
+    let protocols = &view.namespace(spot).protocols;
+    let mean = |bytes, packets| protocols.or_zero(bytes).checked_div(protocols.or_zero(packets));
+    let larger = mean("IpExtInOctets", "IpInReceives").max(mean("Ip6InOctets", "Ip6InReceives"));
+    larger.unwrap_or(0).min(u16::MAX.into())
+}
+
 fn enlarge(view: &View, share: &Share, limit: u64, finding: &mut Finding) {
-    let (spot, size) = (share.loss.spot, advised_size(share, limit));
+    let (spot, size) = (share.loss.spot, advised_size(view, share, limit));
     let (max, default) = (view.sysctl_number(spot, MAX), view.sysctl_number(spot, DEFAULT));
     let chosen = share.loss.examples().find_map(|example| example.buffer_chosen);
     // The kernel doubles a request, to allow for its own overhead.

@@ -130,6 +130,7 @@ pub static FAULTS: &[Fault] = &[
     fault("listen-queue-overflow-somaxconn", "a backlog that somaxconn cuts short", tcp::capped_listen_queue),
     host_wide("tcp-memory-pressure", "TCP holds more memory than tcp_mem allows", host_wide::tcp_memory),
     fault("other-kernel-drop-macvlan", "bursts of multicast into a short macvlan queue", macvlan::broadcast_queue),
+    fault("other-kernel-drop-paws", "TCP data whose timestamps have stepped back", tcp::old_timestamps),
     fault("unhandled-protocol", "harmless: frames of a protocol that nobody speaks", link::unknown_ethertype),
     host_wide("inactive-bond-slave", "harmless: frames on a bond's standby port", bond::standby_port),
     fault("conntrack-eviction", "harmless: a full table evicts unanswered flows", conntrack::eviction),

@@ -96,6 +96,23 @@ pub fn shrunken_buffer(site: &mut Site) -> Flows {
     Ok(vec![peer.flood(site, stream, Cause::TcpRcvbufOverflow)?])
 }
 
+/// The sender's clock steps back after the handshake, and it repeats its first segment in vain.
+pub fn old_timestamps(site: &mut Site) -> Flows {
+    const COUNT: u64 = 23;
+    let (peer, stream) = Peer::connect_with(site, &craft::timestamp(900_000))?;
+    let Peer { netns, mut tun, from, to, start } = peer;
+    let mut expected = Expected::on_host(Cause::OtherKernelDrop).saying("PAWS").needs_tracing();
+    expected.place.netns = Some(netns.name().to_owned());
+    let segment =
+        craft::tcp_with_options(from, to, start, &craft::timestamp(5000), &[0x5a; SEGMENT]);
+    let send = Box::new(move || {
+        (0..COUNT).try_for_each(|_| tun.write_all(&segment))?;
+        Ok(COUNT)
+    });
+    let receive = Box::new(move || Ok(ioctl_fionread(&stream)? / SEGMENT as u64));
+    Ok(vec![Flow::new(expected, send, receive)])
+}
+
 /// The far end of a TCP connection, played through a tun device.
 pub struct Peer {
     netns: Netns,
@@ -109,6 +126,10 @@ pub struct Peer {
 impl Peer {
     /// Shakes hands with a server, and returns the server's end too.
     pub fn connect(site: &mut Site) -> Result<(Self, TcpStream)> {
+        Self::connect_with(site, &[])
+    }
+
+    fn connect_with(site: &mut Site, options: &[u8]) -> Result<(Self, TcpStream)> {
         let subnet = site.subnet();
         let server = site.port("server", "tun", subnet, 2)?;
         let mut tun = create_tun(&server, TunMode::Tun, 10_000)?;
@@ -116,7 +137,7 @@ impl Peer {
         let from = SocketAddr::new(Family::V4.address(subnet, 1), 20_000);
         let to = server.at(SERVICE);
         let listener = listen(&server.netns, to)?;
-        tun.write_all(&craft::tcp(from, to, Segment::OPENING, &[]))?;
+        tun.write_all(&craft::tcp_with_options(from, to, Segment::OPENING, options, &[]))?;
         rustix::io::ioctl_fionbio(&tun, true)?;
         let mut answer = [0; 100];
         wait_until("the server answers a SYN", || match tun.read(&mut answer) {
@@ -127,7 +148,7 @@ impl Peer {
         ensure!(header[13] == SYN | ACK, "the server refused the connection");
         let acknowledged = u32::from_be_bytes(header[4..8].try_into()?).wrapping_add(1);
         let start = Segment { flags: ACK, sequence: 1, acknowledged };
-        tun.write_all(&craft::tcp(from, to, start, &[]))?;
+        tun.write_all(&craft::tcp_with_options(from, to, start, options, &[]))?;
         sockopt::set_socket_timeout(&listener, sockopt::Timeout::Recv, Some(PATIENCE))?;
         Ok((Self { netns: server.netns, tun, from, to, start }, listener.accept()?.0))
     }
