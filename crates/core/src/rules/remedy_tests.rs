@@ -1,10 +1,47 @@
 //! A fix changes the limit that was hit. Without the figures for that, there is a next step.
 
-use super::diagnose;
 use super::prelude::*;
+use super::{RULES, diagnose};
 use crate::model::{Recording, Socket, SocketKind};
 use crate::parse::text::TextReader;
 use crate::plan::plan;
+
+/// Whether one of the programs on this command line changes something.
+fn changes_something(command: &str) -> bool {
+    const VERBS: &[&str] = &[
+        "add", "append", "apply", "change", "del", "delete", "detach", "flush", "insert",
+        "replace", "set", "modprobe", "-w", "-A", "-D", "-I", "-P", "-G", "-K", "-L", "-CONT", ">",
+    ];
+    let words: Vec<_> = command.split([' ', '\'']).collect();
+    let lists_rules = command.contains("tables") && words.contains(&"-L");
+    words.iter().any(|word| VERBS.contains(word)) && !lists_rules
+}
+
+#[test]
+fn no_fix_only_inspects_holds_a_placeholder_or_lacks_its_namespace() {
+    const IN_NAMESPACE: &[&str] = &["ip ", "tc ", "bridge ", "ethtool ", "nft ", "iptables", "ss "];
+    let mut faults = Vec::new();
+    for (scene, _) in RULES.iter().flat_map(|rule| (rule.cases)().fire) {
+        for finding in diagnose(&scene.build()).findings {
+            let commands = |advice: &[crate::report::Advice]| -> Vec<String> {
+                advice.iter().filter_map(|advice| advice.command.clone()).collect()
+            };
+            let fixes = commands(&finding.remedies);
+            let is_idle = |fix: &&String| !changes_something(fix) || fix.contains("DEVICE");
+            let is_misplaced = |command: &&String| {
+                finding.place.netns.is_some()
+                    && !command.starts_with("ip netns exec lab ")
+                    && IN_NAMESPACE.iter().any(|program| command.starts_with(program))
+            };
+            let steps = commands(&finding.next_steps);
+            let wrong =
+                fixes.iter().filter(is_idle).chain(fixes.iter().chain(&steps).filter(is_misplaced));
+            faults.extend(wrong.map(|command| format!("{}: {command}", finding.cause)));
+        }
+    }
+    faults.dedup();
+    assert!(faults.is_empty(), "\n{}", faults.join("\n"));
+}
 
 /// The commands of the worst finding's fixes and of its next steps, which the plan must agree with.
 fn advice(recording: &Recording) -> (Vec<String>, String) {
