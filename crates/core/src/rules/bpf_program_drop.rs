@@ -1,6 +1,7 @@
 //! An XDP, tc, cgroup or socket program told the kernel to drop.
 
 use super::prelude::*;
+use crate::ledger::holds_filters;
 use crate::model::Way;
 
 pub const RULE: Rule = Rule {
@@ -63,6 +64,16 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 |id| format!("bpftool prog show id {id}"),
             );
             let finding = report(view, ledger, &xdp, &name, look);
+            // The mode is not known, and turning off one that is not in use does nothing.
+            let off = |mode| {
+                for_device(view, spot, |device| format!("ip link set dev {device} {mode} off"))
+            };
+            finding.remedy(
+                "Or detach the program, which also ends all else that it does.",
+                off("xdpgeneric")
+                    .zip(off("xdp"))
+                    .map(|(generic, native)| format!("{generic} && {native}")),
+            );
             finding.path = view.lost_after(spot, "XDP");
             finding.note("tcpdump does not show these packets: XDP runs before capture.");
         }
@@ -75,6 +86,15 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             let hook = if is_egress { "egress" } else { "ingress" };
             let look = view.command(spot, format!("tc -s filter show dev {} {hook}", word()));
             let finding = report(view, ledger, &loss, "A tc filter", look);
+            // Only the trace tells the direction, and tc cannot remove programs that need no qdisc.
+            if !loss.traced.is_empty() && device.qdiscs.iter().any(holds_filters) {
+                finding.remedy(
+                    format!(
+                        "Or delete all {hook} filters there, which also ends all else that they do."
+                    ),
+                    for_device(view, spot, |device| format!("tc filter del dev {device} {hook}")),
+                );
+            }
             if is_egress {
                 finding.path = view.lost_leaving(loss.course(view), Some("tc filter"));
             } else if !loss.traced.is_empty() {
