@@ -154,6 +154,20 @@ mod tests {
     }
 
     #[test]
+    fn the_drops_are_not_harmless_where_the_macvlans_are_not_watched() {
+        let below = |scene: Scene| {
+            let lower = scene.scoped().veth(1500, 1500).link("tx_dropped", 0).on("peer");
+            lower.link("rx_packets", 900).link("rx_dropped", 790).protocol("IpInReceives", 900)
+        };
+        let traced = below(Scene::traced()).drops("", "ip_rcv_finish_core", 900).multicast();
+        for scene in [traced, below(Scene::counters())] {
+            let report = crate::diagnose(&scene.build());
+            let lost: Vec<_> = report.losses().map(|it| (it.cause, it.packets)).collect();
+            assert_eq!(lost, [(Cause::UnexplainedDrop, Some(790))]);
+        }
+    }
+
+    #[test]
     fn other_drops_below_a_macvlan_are_not_blamed_on_the_queue() {
         let unhandled = lower(Scene::traced(), 790, 500).drops("UNHANDLED_PROTO", "", 790);
         let uncounted = lower(Scene::traced(), 0, 500).drops("", "macvlan_handle_frame", 9);

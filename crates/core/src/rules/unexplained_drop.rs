@@ -31,7 +31,7 @@ const WATCHED: &[(Counter, &str)] = &[
     (Link("tx_errors"), "a tunnel with no route, a packet too large for it, or a link fault"),
     (
         Link("rx_dropped"),
-        "frames of unused protocols or VLANs (harmless), a full NIC ring or CPU backlog, or frames over a veth's MTU",
+        "frames of unused protocols or VLANs (harmless), a full NIC ring, CPU backlog or macvlan queue, or frames over a veth's MTU",
     ),
     (Link("rx_errors"), "damaged or oversized frames, or a full NIC ring"),
     (Protocol("UdpInErrors"), "a full receive buffer, a bad checksum or a socket filter"),

@@ -44,7 +44,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             && device.stats.moved("rx_errors").is_none();
         // Whatever else a veth refuses, its peer counts as not sent.
         let peer_drops = view.peer(spot).and_then(|peer| Link("tx_dropped").change(view, peer));
-        let was_delivered = peer_drops.is_some_and(|drops| drops.value() == 0);
+        let was_delivered =
+            peer_drops.is_some_and(|drops| drops.value() == 0) && !reached_ip(view, spot, dropped);
         let can_tell = view.is_traced() || is_trickle || was_delivered;
         let Some(loss) = can_tell.then(|| ledger.claim(spot, &SIGNATURE)).flatten() else {
             continue;
@@ -76,6 +77,17 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             );
         }
     }
+}
+
+/// Whether IP got more than the frames that were not dropped. A full macvlan queue does that: it
+/// drops the macvlans' copy, and the frame goes on.
+fn reached_ip(view: &View, spot: Spot, dropped: u64) -> bool {
+    let protocols = &view.namespace(spot).protocols;
+    let by_ip =
+        protocols.or_zero("IpInReceives").saturating_add(protocols.or_zero("Ip6InReceives"));
+    let received = view.devices_in(spot).map(|(_, device)| device.stats.or_zero("rx_packets"));
+    let passed = received.fold(0, u64::saturating_add).saturating_sub(dropped);
+    by_ip.saturating_sub(passed) > (dropped / 2).max(passed / 100)
 }
 
 #[cfg(test)]

@@ -110,5 +110,6 @@ pub fn explain(site: &DropSite) -> Option<&'static str> {
 pub fn moves_counters(site: &DropSite) -> bool {
     site.ethertype != 0
         && sent_frees::explain(site).is_none()
+        && !(site.audience == Audience::Group && MOSTLY_MULTICAST.contains(&site.function.as_str()))
         && (site.ip_protocol != Some(IP_PROTOCOL_TCP) || site.audience != Audience::Unicast)
 }
