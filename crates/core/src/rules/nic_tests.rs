@@ -24,8 +24,9 @@ fn report(driver: &str, counters: &str) -> Report {
 
 #[test]
 fn each_driver_loses_what_its_source_says() {
+    type Losses = &'static [(Cause, u64)];
     #[rustfmt::skip]
-    let cases: &[(&str, &str, &[(Cause, u64)])] = &[
+    let cases: &[(&str, &str, Losses)] = &[
         ("igc", "rx_queue_0_drops=5 rx_missed_errors=7 rx_fifo_errors=12 rx_no_buffer_count=900", &[(NicRingOverflow, 12)]),
         ("e1000", "rx_missed_errors=7 rx_no_buffer_count=900 link.rx_missed_errors=7", &[(NicRingOverflow, 7)]),
         ("r8169", "rx_missed=7 link.rx_missed_errors=7", &[(NicRingOverflow, 7)]),
