@@ -48,7 +48,10 @@ fn a_clients_unanswered_data_is_loss_but_not_its_fin_nor_a_servers_last_words() 
 
     let report = diagnose(&[client], || {
         asking.write_all(b"a request").unwrap();
-        let is_stalled = || Ok(client.run("ss -tin state established")?.contains("backoff:2"));
+        let is_stalled = || {
+            let listing = client.run("ss -tin state established")?;
+            Ok(listing.contains("backoff:") && !listing.contains("backoff:1 "))
+        };
         wait_until("the request has timed out twice", is_stalled).unwrap();
     });
     assert_eq!(loss(&report, Cause::PathLoss).place.to, Some(network.service().to_string()));
