@@ -1,7 +1,7 @@
 //! Pieces of findings that several rules share.
 
 use super::prelude::*;
-use crate::model::{LogLine, Process};
+use crate::model::{ETHERTYPE_IPV6, LogLine, Process};
 use crate::plan::{Fix, Knob, Sysctl};
 use crate::view::Change;
 
@@ -140,12 +140,18 @@ pub fn out_of(loss: &Loss, passed: Option<Change>) -> Option<u64> {
     passed.filter(|passed| passed.is_total() == loss.is_total())?.value().checked_add(loss.packets)
 }
 
+pub fn is_ipv6(loss: &Loss) -> bool {
+    loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6)
+        || loss.counters.iter().any(|(name, _)| name.starts_with("Ip6"))
+}
+
 pub fn route_lookup(view: &View, loss: &Loss) -> String {
-    let destination = loss.examples().find_map(|example| example.flow).map(|flow| flow.destination);
-    view.command(
-        loss.spot,
-        destination.map_or("ip route show".to_owned(), |address| format!("ip route get {address}")),
-    )
+    let lookup = match loss.destinations().first() {
+        Some(address) => format!("ip route get {address}"),
+        None if is_ipv6(loss) => "ip -6 route show".to_owned(),
+        None => "ip route show".to_owned(),
+    };
+    view.command(loss.spot, lookup)
 }
 
 pub fn cite_log(finding: &mut Finding, lines: &[&LogLine]) {

@@ -2,7 +2,7 @@
 
 use super::nic_length_errors;
 use super::prelude::*;
-use crate::model::{Content, DropSite, ETHERTYPE_IPV6, Example, IP_PROTOCOL_TCP};
+use crate::model::{Content, DropSite, Example, IP_PROTOCOL_TCP};
 
 pub const RULE: Rule = Rule {
     cause: Cause::MtuExceeded,
@@ -196,10 +196,8 @@ fn at_router(view: &View, loss: &Loss, finding: &mut Finding) {
         finding.summary += &format!(" The only narrower device here is {}.", with_mtu(view, only));
         raise_mtu(view, only, widest, finding);
     }
-    let is_ipv6 = loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6)
-        || loss.counters.iter().any(|(name, _)| name.starts_with("Ip6"));
     if loss.traced.is_empty() || loss.has_site(|site| site.ip_protocol == Some(IP_PROTOCOL_TCP)) {
-        let tool = if is_ipv6 { "ip6tables" } else { "iptables" };
+        let tool = if is_ipv6(loss) { "ip6tables" } else { "iptables" };
         finding.remedy(
             "For TCP, clamp the segment size of new connections here.",
             view.command(loss.spot, format!("{tool} -t mangle -A FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu")),

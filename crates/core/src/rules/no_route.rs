@@ -73,18 +73,12 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 view.on_device(loss.spot),
                 if destinations.is_empty() { "" } else { " for " },
             );
-            let is_ipv6 = loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6)
-                || loss.counters.iter().any(|(name, _)| name.starts_with("Ip6"));
             if may_be_forwarding {
-                turn_on_forwarding(view, loss.spot, is_ipv6, finding);
+                turn_on_forwarding(view, loss.spot, is_ipv6(&loss), finding);
             }
             finding
                 .remedy("Add the missing route, or mend the sender's route that leads here.", None);
-            let lookup = match loss.destinations().first() {
-                Some(address) => format!("ip route get {address}"),
-                None => format!("ip {}route show", if is_ipv6 { "-6 " } else { "" }),
-            };
-            finding.next_step("See the routes.", view.command(loss.spot, lookup));
+            finding.next_step("See the routes.", route_lookup(view, &loss));
         }
     }
     view.namespace_spots().for_each(|spot| refused_calls(view, ledger, spot));
