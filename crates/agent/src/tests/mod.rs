@@ -4,6 +4,7 @@ mod background;
 mod clock;
 mod counting;
 mod record;
+mod snapshots;
 
 use std::path::{Path, PathBuf};
 
