@@ -18,22 +18,8 @@ use support::{Outcome, command};
 
 const HERE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/snapshots");
 
-/// Faults that have no recording.
-const NOT_RECORDED: &[&str] = &[
-    "bond-lacp-down",
-    "softnet-backlog-full",
-    "qdisc-drop-netem",
-    "tap-queue-full-throttled",
-    "tap-queue-full-vhost",
-    "tap-phantom-full",
-    "ovs-upcall-lost",
-    "ovs-flow-drop",
-    "tunnel-gro-merge",
-    "mtu-exceeded-ovs",
-    "neighbour-table-overflow",
-    "tcp-memory-pressure",
-    "inactive-bond-slave",
-];
+/// It takes a kernel module with the race put back: see `scripts/racy-tap.sh`.
+const NOT_RECORDED: &[&str] = &["tap-phantom-full"];
 
 /// A new line before each of these keeps a page's changes readable.
 const BLOCKS: &[&str] = &[
