@@ -6,6 +6,8 @@ BINARY := $(TARGET)/release/dropsleuth
 BENCHES ?= $(filter-out benches/lib.sh,$(wildcard benches/*.sh))
 KERNELS ?= 6.1 6.12
 FUZZ_SECONDS ?= 180
+# A macro declares these modules, so cargo fmt does not find them.
+CAUSES = $(filter-out %/mod.rs,$(wildcard crates/core/src/causes/*.rs))
 SCRIPTS = .ci/run $(wildcard packaging/debian/p*) $(shell find . -name target -prune -o -name '*.sh' -print)
 
 .PHONY: run build test dist test-package test-kernels fuzz lint bench
@@ -47,6 +49,7 @@ fuzz:
 lint:
 	@scripts/setup.sh build lint
 	cargo fmt --check
+	rustfmt --check --edition 2024 $(CAUSES)
 	cargo fmt --check --manifest-path fuzz/Cargo.toml
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --manifest-path fuzz/Cargo.toml --target-dir $(TARGET) --locked -- -D warnings

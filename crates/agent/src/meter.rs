@@ -37,8 +37,10 @@ impl Site {
 
     /// Only some of what a TCP socket refuses is traced, and so has a device; it is all one fault.
     pub fn new(cause: Cause, netns: Option<String>, device: Option<String>) -> Self {
-        use Cause::{ListenQueueOverflow, TcpMemoryPressure, TcpRcvbufOverflow};
-        let is_tcp = matches!(cause, ListenQueueOverflow | TcpRcvbufOverflow | TcpMemoryPressure);
+        let is_tcp = matches!(
+            cause,
+            Cause::LISTEN_QUEUE_OVERFLOW | Cause::TCP_RCVBUF_OVERFLOW | Cause::TCP_MEMORY_PRESSURE
+        );
         Self { cause, netns, device: device.filter(|_| !is_tcp) }
     }
 
@@ -149,8 +151,8 @@ impl Meter {
         let age = tick.end_us.abs_diff(window.start_us);
         let is_waiting = window.undecided_us.is_some_and(|last| tick.end_us < last + DOUBT);
         let is_doubtful = |site: &Site| match site.cause {
-            Cause::UnexplainedDrop => age < DOUBT,
-            Cause::UdpNoListener | Cause::NoRoute => age < DOUBT && is_waiting,
+            Cause::UNEXPLAINED_DROP => age < DOUBT,
+            Cause::UDP_NO_LISTENER | Cause::NO_ROUTE => age < DOUBT && is_waiting,
             _ => false,
         };
         let is_open = is_waiting

@@ -136,8 +136,8 @@ impl Metrics {
         let mut out = Page(String::new());
         let name = "lost_packets_total";
         out.family(name, "Packets lost, by cause.");
-        for cause in Cause::ALL {
-            let packets = self.lost.get(cause).filter(|_| seen > 0).unwrap_or(&0);
+        for cause in Cause::all() {
+            let packets = self.lost.get(&cause).filter(|_| seen > 0).unwrap_or(&0);
             out.sample(name, &[("cause", cause.name())], packets);
         }
         let name = "place_lost_packets_total";
@@ -276,7 +276,7 @@ mod tests {
     use super::*;
 
     fn lose(metrics: &mut Metrics, device: &str, packets: u64) {
-        let site = Site { cause: Cause::QdiscDrop, netns: None, device: Some(device.into()) };
+        let site = Site { cause: Cause::QDISC_DROP, netns: None, device: Some(device.into()) };
         metrics.count_tick(HOUR, &vec![(site, packets)]);
     }
 

@@ -177,12 +177,12 @@ fn an_sosreport_reads_the_same_as_folder_archive_and_stream() {
     );
     let report = analyze(&files.path("report"));
     assert_eq!(
-        only_finding(&report, Cause::UdpRcvbufOverflow).place.netns.as_deref(),
+        only_finding(&report, Cause::UDP_RCVBUF_OVERFLOW).place.netns.as_deref(),
         Some("my_ns")
     );
-    assert_eq!(only_finding(&report, Cause::NicRingOverflow).packets, Some(9));
+    assert_eq!(only_finding(&report, Cause::NIC_RING_OVERFLOW).packets, Some(9));
     assert_eq!(
-        only_finding(&report, Cause::ConntrackTableFull).evidence[0].origin,
+        only_finding(&report, Cause::CONNTRACK_TABLE_FULL).evidence[0].origin,
         "var/log/messages:500001"
     );
     for archive in
@@ -207,7 +207,7 @@ fn an_sosreport_keeps_proc_net_under_the_pid_of_sos() {
     files.add("sosreport-a/proc/41/net/bonding/bond0", bonding.split_once('\n').unwrap().1);
     files.add("sosreport-a/sos_commands/networking/ip_-s_-s_link", link);
     for input in [files.path("sosreport-a"), packed(&files, "a", "--gzip", "sosreport-a")] {
-        assert_eq!(only_finding(&analyze(&input), Cause::BondLacpDown).packets, Some(1_839_870));
+        assert_eq!(only_finding(&analyze(&input), Cause::BOND_LACP_DOWN).packets, Some(1_839_870));
     }
 }
 
@@ -348,7 +348,7 @@ fn a_recording_of_format_1_still_opens() {
         (report.losses().count(), report.accounting.as_ref().unwrap().explained),
         (12, 2173)
     );
-    let tap = only_finding(&report, Cause::TapQueueFull);
+    let tap = only_finding(&report, Cause::TAP_QUEUE_FULL);
     assert_eq!((tap.packets, tap.place.process.as_deref()), (Some(400), Some("cat")));
 }
 

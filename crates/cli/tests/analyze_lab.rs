@@ -92,17 +92,17 @@ fn a_real_sosreport_shows_the_fault_in_its_namespace() {
     let archive = written.find(|path| path.ends_with(".tar.xz")).expect("sos wrote an archive");
     let report = dropsleuth(["analyze", "--json", &archive]).expect_status(1).report();
     for cause in [
-        Cause::QdiscDrop,
-        Cause::UdpRcvbufOverflow,
-        Cause::ListenQueueOverflow,
-        Cause::BadChecksum,
-        Cause::RpFilter,
+        Cause::QDISC_DROP,
+        Cause::UDP_RCVBUF_OVERFLOW,
+        Cause::LISTEN_QUEUE_OVERFLOW,
+        Cause::BAD_CHECKSUM,
+        Cause::RP_FILTER,
     ] {
         let [live, read] = [&live, &report].map(|report| support::only_finding(report, cause));
         assert_eq!(read.packets, live.packets, "{cause}");
         assert_eq!(
             read.place.netns,
-            live.place.netns.clone().filter(|_| cause != Cause::QdiscDrop),
+            live.place.netns.clone().filter(|_| cause != Cause::QDISC_DROP),
             "{cause}"
         );
     }

@@ -77,7 +77,7 @@ fn places_plain_loss_inside_a_tunnel_and_again_from_the_files() -> Result<()> {
     let again = Outcome::of(command(["pcap", "--json"]).args(files(&out)?));
     for outcome in [outcome.expect_status(1), again.expect_status(1)] {
         assert_eq!(per_hop(&outcome.json(), "lost_segments"), [0, lost, 0]);
-        assert_eq!(only_finding(&outcome.report(), Cause::PathLoss).packets, Some(lost));
+        assert_eq!(only_finding(&outcome.report(), Cause::PATH_LOSS).packets, Some(lost));
     }
     let payload = |file: &PathBuf| {
         std::fs::read(file).is_ok_and(|it| it.windows(8).any(|it| it == b"xxxxxxxx"))
@@ -99,7 +99,7 @@ fn names_the_point_that_merged_and_is_calm_when_merging_is_harmless() -> Result<
     let (outcome, _) =
         capture(&underlay(&path), &[], || path.transfer(path.server.address, 14_000))?;
     let report = outcome.report();
-    let finding = only_finding(&report, Cause::TunnelGroMerge);
+    let finding = only_finding(&report, Cause::TUNNEL_GRO_MERGE);
     assert_eq!(finding.place.device.as_deref(), Some("in0"));
     assert!(
         finding.remedies[0]
@@ -123,7 +123,7 @@ fn counts_segments_of_super_frames_through_nat() -> Result<()> {
     let (outcome, _) = capture(&underlay(&path), &[], || path.transfer(far.address, 500_000))?;
     let lost = missing_segments(&near.netns, &far.netns)?;
     assert!(lost > 0);
-    assert_eq!(only_finding(&outcome.report(), Cause::PathLoss).packets, Some(lost));
+    assert_eq!(only_finding(&outcome.report(), Cause::PATH_LOSS).packets, Some(lost));
     assert!(outcome.json()["hops"][1]["forward"]["split"].as_u64() > Some(0));
     Ok(())
 }
@@ -142,7 +142,7 @@ fn finds_an_mtu_black_hole_for_udp_and_obeys_the_filter() -> Result<()> {
             .try_for_each(|&size| traffic::send_udp(&path.client.netns, to, 30, size))
     })?;
     assert_eq!(
-        only_finding(&outcome.report(), Cause::MtuExceeded).packets,
+        only_finding(&outcome.report(), Cause::MTU_EXCEEDED).packets,
         Some(120 - traffic::drain(&receiver)?)
     );
     assert_eq!(outcome.json()["captures"][0]["packets"], 120);
@@ -164,7 +164,7 @@ fn a_link_that_dies_before_larger_packets_is_no_mtu_fault() -> Result<()> {
     let report = outcome.report();
     assert_eq!(
         report.losses().map(|it| (it.cause, it.packets)).collect::<Vec<_>>(),
-        [(Cause::PathLoss, Some(30))]
+        [(Cause::PATH_LOSS, Some(30))]
     );
     Ok(())
 }
@@ -178,7 +178,7 @@ fn sees_syn_acks_die_on_their_way_back() -> Result<()> {
     let (outcome, out) = capture(&underlay(&path), &[], || path.transfer(far.address, 100))?;
     assert_eq!(outcome.json()["hops"][1]["reverse"]["lost"], 3);
     let at_the_server = Outcome::of(command(["pcap", "--json"]).arg(&files(&out)?[2])).report();
-    let finding = only_finding(&at_the_server, Cause::PathLoss);
+    let finding = only_finding(&at_the_server, Cause::PATH_LOSS);
     assert!(finding.summary.contains("SYN-ACK dies on its way back"), "{}", finding.summary);
     Ok(())
 }
@@ -227,7 +227,7 @@ fn geneve_packets_that_a_stock_kernel_merges() -> Result<()> {
     let lost = lab.truth()?[0].lost;
     let report = outcome.report();
     let found: Vec<_> = report.losses().map(|loss| (loss.cause, loss.packets)).collect();
-    let expected = (lost > 0).then_some((Cause::TunnelGroMerge, Some(lost)));
+    let expected = (lost > 0).then_some((Cause::TUNNEL_GRO_MERGE, Some(lost)));
     assert_eq!(found, Vec::from_iter(expected), "{}", outcome.stdout);
     assert!(per_hop(&outcome.json(), "merged_frames")[0] > 0);
     let release = std::fs::read_to_string("/proc/sys/kernel/osrelease")?;

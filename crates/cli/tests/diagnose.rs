@@ -48,7 +48,7 @@ fn only_the_window_and_the_chosen_namespace_count() {
     traffic::send_udp(&client, link.far.at(9), 12, 64).unwrap();
     traffic::send_udp(&server, link.near.at(9), 5, 64).unwrap();
     let report = finish(child).expect_status(1).report();
-    let finding = only_finding(&report, Cause::UdpNoListener);
+    let finding = only_finding(&report, Cause::UDP_NO_LISTENER);
     assert_eq!((finding.packets, finding.place.netns.as_deref()), (Some(12), Some(server.name())));
 }
 
@@ -63,12 +63,15 @@ fn ctrl_c_reports_and_saves_what_there_is_and_ignore_makes_it_harmless() {
     traffic::send_udp(&client, link.far.at(9), 12, 64).unwrap();
     kill_process(Pid::from_child(&child), Signal::INT).unwrap();
     let live = finish(child).expect_status(1).report();
-    assert_eq!(only_finding(&live, Cause::UdpNoListener).packets, Some(12));
+    assert_eq!(only_finding(&live, Cause::UDP_NO_LISTENER).packets, Some(12));
     assert_eq!(dropsleuth(["analyze", "--json", &saved]).expect_status(1).report(), live);
 
     let ignored =
         dropsleuth(["analyze", "--json", "--ignore", "udp-no-listener", &saved]).expect_status(0);
-    assert_eq!(only_finding(&ignored.report(), Cause::UdpNoListener).severity, Severity::Harmless);
+    assert_eq!(
+        only_finding(&ignored.report(), Cause::UDP_NO_LISTENER).severity,
+        Severity::Harmless
+    );
     assert!(!dropsleuth(["analyze", &saved]).stdout.contains('\x1b'), "no colour in a pipe");
 }
 
@@ -84,7 +87,7 @@ fn loss_on_a_device_that_came_and_went_is_kept() {
     traffic::send_udp(&client, link.far.at(9), 21, 64).unwrap();
     drop((client, server));
     let report = finish(child).expect_status(1).report();
-    let finding = only_finding(&report, Cause::FirewallDrop);
+    let finding = only_finding(&report, Cause::FIREWALL_DROP);
     assert_eq!((finding.packets, finding.place.device.as_deref()), (Some(21), Some("brief0")));
 }
 
@@ -101,7 +104,7 @@ fn without_root_it_uses_counters_and_says_what_it_missed() {
         Ok(Outcome::of(as_nobody.stdin(binary).uid(NOBODY).gid(NOBODY)))
     };
     let report = alone.enter(run).unwrap().expect_status(1).report();
-    assert_eq!(only_finding(&report, Cause::UdpNoListener).packets, Some(3));
+    assert_eq!(only_finding(&report, Cause::UDP_NO_LISTENER).packets, Some(3));
     let is_tracing = |gap: &dropsleuth_core::report::Unchecked| {
         gap.what.contains("firewall") && gap.needs.contains("root")
     };

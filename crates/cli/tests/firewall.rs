@@ -20,7 +20,7 @@ fn findings(chains: &str, streams: &[(u16, u64)]) -> Result<Vec<Finding>> {
     }
     let mut findings = dropsleuth_core::diagnose(&watch.finish()).findings;
     assert!(ruleset == server.run("nft -s list ruleset")?, "the ruleset changed");
-    findings.retain(|finding| finding.cause == Cause::FirewallDrop);
+    findings.retain(|finding| finding.cause == Cause::FIREWALL_DROP);
     Ok(findings)
 }
 

@@ -19,7 +19,7 @@ fn the_full_one_of_several_rings_is_read_however_the_tracer_attaches() {
             let mut run = command(["lab", "run", fault, "--check", "--json"]);
             run.envs((!switch.is_empty()).then_some((switch, "1")));
             let report = Outcome::of(&mut run).expect_status(0).report();
-            let seen = &only_finding(&report, Cause::TapQueueFull).evidence;
+            let seen = &only_finding(&report, Cause::TAP_QUEUE_FULL).evidence;
             let is_full = |text: &str| text.contains("(of 7) held 100 of 100 packets");
             assert!(seen.iter().any(|seen| is_full(&seen.text)), "{fault} {switch}: {seen:#?}");
         }

@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::causes;
+use crate::model::Cause;
 use crate::model::Recording;
-use crate::report::Cause::{self, *};
 use crate::view::{DeviceView, View};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,40 +22,11 @@ pub struct SettingChange {
     pub after: String,
 }
 
-/// A word in a setting's name, and the causes that such a setting can bring about.
-const BEARINGS: &[(&str, &[Cause])] = &[
-    ("core.rmem_", &[UdpRcvbufOverflow, TcpRcvbufOverflow]),
-    ("udp_mem", &[UdpRcvbufOverflow]),
-    ("tcp_rmem", &[TcpRcvbufOverflow, TcpMemoryPressure]),
-    ("tcp_mem", &[TcpMemoryPressure]),
-    ("somaxconn", &[ListenQueueOverflow]),
-    ("tcp_max_syn_backlog", &[ListenQueueOverflow]),
-    ("tcp_syncookies", &[ListenQueueOverflow]),
-    ("netdev_", &[SoftnetBacklogFull, NicRingOverflow]),
-    ("nf_conntrack", &[ConntrackTableFull, ConntrackInsertRace, NatPortExhaustion]),
-    ("ip_local_port_range", &[ConntrackTableFull, NatPortExhaustion]),
-    ("gc_thresh", &[NeighbourTableOverflow]),
-    ("unres_qlen", &[NeighbourUnresolved]),
-    ("rp_filter", &[RpFilter]),
-    (".forwarding", &[NoRoute]),
-    ("ip_forward", &[NoRoute]),
-    ("frag_", &[IpReassemblyFailure]),
-    ("mtu", &[MtuExceeded, IpReassemblyFailure, PhysicalLinkErrors, PathLoss]),
-    ("offload", &[TunnelGroMerge, TunnelChecksumOffload, BadChecksum, PathLoss, NicRingOverflow]),
-    ("rx ring", &[NicRingOverflow]),
-    ("tx ring", &[QdiscDrop]),
-    ("queues", &[NicRingOverflow, TapQueueFull, TapPhantomFull, SoftnetBacklogFull]),
-    ("txqueuelen", &[TapQueueFull, QdiscDrop]),
-    ("qdisc", &[QdiscDrop]),
-    ("XDP", &[BpfProgramDrop]),
-    ("bridge port", &[BridgeDrop]),
-    ("driver", &[NicRingOverflow, PhysicalLinkErrors]),
-];
-
 impl SettingChange {
     /// Whether this setting governs that kind of loss. The kernel is not counted: it can change any.
     pub fn bears_on(&self, cause: Cause) -> bool {
-        BEARINGS.iter().any(|(word, causes)| self.setting.contains(word) && causes.contains(&cause))
+        causes::rule(cause)
+            .is_some_and(|it| it.settings.iter().any(|word| self.setting.contains(word)))
     }
 
     pub fn is_kernel(&self) -> bool {
@@ -154,7 +126,7 @@ fn of_device(device: &DeviceView) -> impl Iterator<Item = (String, String)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::scene::Scene;
+    use crate::causes::tests::scene::Scene;
 
     #[test]
     fn only_what_both_know_can_have_changed() {
@@ -173,6 +145,9 @@ mod tests {
             words,
             ["net.core.rmem_max went from 212992 to 131071", "eth0 mtu went from 1500 to 9000"]
         );
-        assert!(changes[0].bears_on(UdpRcvbufOverflow) && !changes[1].bears_on(UdpRcvbufOverflow));
+        assert!(
+            changes[0].bears_on(Cause::UDP_RCVBUF_OVERFLOW)
+                && !changes[1].bears_on(Cause::UDP_RCVBUF_OVERFLOW)
+        );
     }
 }

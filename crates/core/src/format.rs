@@ -86,7 +86,7 @@ impl<R: Read> Read for ObjectCounter<R> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::scene::Scene;
+    use crate::causes::tests::scene::Scene;
 
     fn saved() -> (Recording, Vec<u8>) {
         let recording =

@@ -2,9 +2,11 @@
 #![forbid(unsafe_code)]
 
 pub mod bisect;
+pub mod causes;
 pub mod census;
 pub mod changes;
 pub mod diff;
+mod finding;
 pub mod format;
 mod ledger;
 pub mod model;
@@ -12,10 +14,10 @@ pub mod parse;
 pub mod plan;
 pub mod redact;
 pub mod report;
-pub mod rules;
+mod setting;
 pub mod tables;
 pub mod text;
 pub mod timeline;
 pub mod view;
 
-pub use rules::{diagnose, diagnose_all};
+pub use report::{diagnose, diagnose_all};

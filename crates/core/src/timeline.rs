@@ -59,7 +59,7 @@ pub fn timeline(recording: &Recording) -> Timeline {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::rules::scene::Scene;
+    use crate::causes::tests::scene::Scene;
 
     #[test]
     fn each_step_has_what_was_lost_in_it() {
@@ -72,6 +72,6 @@ mod tests {
         }
         let timeline = timeline(&recording);
         assert_eq!(timeline.ends, [10.0, 20.0, 30.0, 40.0]);
-        assert_eq!(timeline.lost[&Cause::UdpNoListener], [0, 70, 0, 30]);
+        assert_eq!(timeline.lost[&Cause::UDP_NO_LISTENER], [0, 70, 0, 30]);
     }
 }

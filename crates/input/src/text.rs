@@ -4,7 +4,7 @@ use std::io::Read;
 
 use anyhow::{Context, Result, ensure};
 use dropsleuth_core::parse::clean;
-use dropsleuth_core::parse::text::{LOG_KEYWORDS, TextReader};
+use dropsleuth_core::parse::text::TextReader;
 
 use super::limits::{Budget, LONGEST_LINE};
 
@@ -92,7 +92,8 @@ pub fn read_if_known(
 /// Searches a log of any size for the few messages that matter.
 pub fn search_log(reader: &mut TextReader, input: &mut dyn Read, name: &str) -> Result<()> {
     const MOST_LINES: usize = 1000;
-    let finders: Vec<_> = LOG_KEYWORDS.iter().map(memchr::memmem::Finder::new).collect();
+    let finders: Vec<_> =
+        dropsleuth_core::causes::log_lines().map(memchr::memmem::Finder::new).collect();
     let (mut lines_before, mut left) = (0, MOST_LINES);
     let count_lines = |bytes: &[u8]| memchr::memchr_iter(b'\n', bytes).count();
     reader.begin(name, "");

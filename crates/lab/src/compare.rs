@@ -70,7 +70,7 @@ fn mistake(
     let visible = traced || expected.shown_by_counters;
     let Some(finding) = finding else { return visible.then(|| "not found".into()) };
     let is_vague =
-        finding.cause == Cause::UnexplainedDrop || Some(finding.cause) == expected.vaguer_cause;
+        finding.cause == Cause::UNEXPLAINED_DROP || Some(finding.cause) == expected.vaguer_cause;
     // Harmless findings and hints from counters may leave the count open.
     let count_may_be_open = expected.harmless || !visible;
     let is_bound = |count| finding.at_least && !traced && count < truth.lost;
@@ -152,32 +152,32 @@ mod tests {
 
     #[test]
     fn cause_place_and_count_must_all_be_right() {
-        let truth = truth(Expected::on_host(Cause::TapQueueFull));
-        let right = found(Cause::TapQueueFull, 400, "tap0");
+        let truth = truth(Expected::on_host(Cause::TAP_QUEUE_FULL));
+        let right = found(Cause::TAP_QUEUE_FULL, 400, "tap0");
         let verdict = |findings: &[Finding]| mistakes(&truth, findings, true).join("; ");
         assert_eq!(verdict(std::slice::from_ref(&right)), "");
         assert_eq!(verdict(&[]), "tap-queue-full: not found");
-        assert!(verdict(&[found(Cause::TapQueueFull, 399, "tap0")]).contains("counted 399"));
-        assert!(verdict(&[found(Cause::TapQueueFull, 400, "tap01")]).contains("device is tap01"));
-        assert!(verdict(&[found(Cause::QdiscDrop, 400, "tap0")]).contains("false alarm"));
+        assert!(verdict(&[found(Cause::TAP_QUEUE_FULL, 399, "tap0")]).contains("counted 399"));
+        assert!(verdict(&[found(Cause::TAP_QUEUE_FULL, 400, "tap01")]).contains("device is tap01"));
+        assert!(verdict(&[found(Cause::QDISC_DROP, 400, "tap0")]).contains("false alarm"));
         assert!(verdict(&[right.clone(), right.clone()]).contains("false alarm"));
         assert!(verdict(&[Finding { severity: Severity::Risk, ..right }]).contains("rated risk"));
     }
 
     #[test]
     fn what_counters_cannot_show_may_be_missed_but_not_misnamed() {
-        let truth = truth(Expected::on_host(Cause::BridgeDrop).needs_tracing());
-        let unexplained = [found(Cause::UnexplainedDrop, 400, "tap0")];
+        let truth = truth(Expected::on_host(Cause::BRIDGE_DROP).needs_tracing());
+        let unexplained = [found(Cause::UNEXPLAINED_DROP, 400, "tap0")];
         assert!(mistakes(&truth, &[], false).is_empty());
         assert!(mistakes(&truth, &unexplained, false).is_empty());
         assert!(!mistakes(&truth, &unexplained, true).is_empty());
-        assert!(!mistakes(&truth, &[found(Cause::QdiscDrop, 400, "tap0")], false).is_empty());
+        assert!(!mistakes(&truth, &[found(Cause::QDISC_DROP, 400, "tap0")], false).is_empty());
     }
 
     #[test]
     fn harmless_drops_and_healthy_traffic_allow_no_loss() {
-        let alarm = [found(Cause::UnhandledProtocol, 400, "tap0")];
-        let harmless = truth(Expected::on_host(Cause::UnhandledProtocol).harmless());
+        let alarm = [found(Cause::UNHANDLED_PROTOCOL, 400, "tap0")];
+        let harmless = truth(Expected::on_host(Cause::UNHANDLED_PROTOCOL).harmless());
         assert_eq!(mistakes(&harmless, &alarm, true), ["unhandled-protocol: rated loss"]);
         let healthy = Truth { expected: None, ..harmless };
         assert!(mistakes(&healthy, &[], true).is_empty());

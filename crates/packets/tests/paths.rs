@@ -125,7 +125,7 @@ fn healthy_paths_raise_no_alarm_even_when_a_capture_misses_packets() {
         let mut scenario = Scenario::new(dice, &[Protocol::Tcp]);
         let point = dice.below(scenario.points.len() as u64) as usize;
         scenario.points[point].misses = dice.pick(&[0, 1, 5]);
-        scenario.check(seed, Cause::PathLoss)
+        scenario.check(seed, Cause::PATH_LOSS)
     });
 }
 
@@ -136,7 +136,7 @@ fn tcp_loss_is_counted_exactly_on_each_hop() {
         for _ in 0..2 {
             scenario.faults.push((scenario.any_hop(dice), Fault::Random(dice.pick(&[1, 5, 15]))));
         }
-        scenario.check(seed, Cause::PathLoss)
+        scenario.check(seed, Cause::PATH_LOSS)
     });
 }
 
@@ -147,7 +147,7 @@ fn what_a_capture_missed_is_told_from_what_was_lost() {
         let point = dice.below(scenario.points.len() as u64) as usize;
         scenario.points[point].misses = 3;
         scenario.faults.push((scenario.any_hop(dice), Fault::Random(3)));
-        scenario.check(seed, Cause::PathLoss)
+        scenario.check(seed, Cause::PATH_LOSS)
     });
 }
 
@@ -163,7 +163,7 @@ fn udp_and_icmp_loss_is_counted_exactly() {
             .for_each(|it| it.forward |= it.protocol == Protocol::Udp && !routed);
         scenario.points[0].window = Some((0, 100));
         scenario.faults.push((scenario.any_hop(dice), Fault::Random(dice.pick(&[0, 2, 10]))));
-        scenario.check(seed, Cause::PathLoss)
+        scenario.check(seed, Cause::PATH_LOSS)
     });
 }
 
@@ -195,7 +195,7 @@ fn rewritten_identifiers_do_not_matter() {
         }
         scenario.points[0].merges = false;
         scenario.faults.push((scenario.any_hop(dice), Fault::Random(4)));
-        scenario.check(seed, Cause::PathLoss)
+        scenario.check(seed, Cause::PATH_LOSS)
     });
 }
 
@@ -208,7 +208,7 @@ fn lost_merged_frames_blame_the_point_that_merged() {
         scenario.flows.iter_mut().for_each(|it| it.forward = true);
         (scenario.points[1].merges, scenario.points[1].wraps) = (true, vec![Geneve]);
         scenario.faults.push((scenario.any_hop(dice).max(1), Fault::Merged));
-        let analysis = scenario.check(seed, Cause::TunnelGroMerge)?;
+        let analysis = scenario.check(seed, Cause::TUNNEL_GRO_MERGE)?;
         assert!(analysis.report.findings[0].summary.contains("at 1,"));
         Ok(analysis)
     });
@@ -222,7 +222,7 @@ fn a_size_limit_is_an_mtu() {
         scenario.flows.iter_mut().for_each(|it| it.forward = true);
         scenario.points.iter_mut().skip(1).for_each(|it| it.merges = false);
         scenario.faults.push((scenario.any_hop(dice), Fault::Above(1000)));
-        scenario.check(seed, Cause::MtuExceeded)
+        scenario.check(seed, Cause::MTU_EXCEEDED)
     });
 }
 
@@ -232,7 +232,7 @@ fn corruption_is_placed_on_its_hop() {
         let mut scenario = Scenario::new(dice, &[Protocol::Tcp]);
         scenario.points.iter_mut().for_each(|it| it.snap_len = None);
         scenario.faults.push((scenario.any_hop(dice), Fault::Corrupt(3)));
-        scenario.check(seed, Cause::BadChecksum)
+        scenario.check(seed, Cause::BAD_CHECKSUM)
     });
 }
 
@@ -286,7 +286,7 @@ fn one_capture_tells_on_which_side_the_loss_is() {
 #[test]
 fn one_capture_shows_a_black_hole_but_not_for_plain_loss() {
     for (fault, cause) in
-        [(Fault::Above(1000), Cause::MtuExceeded), (Fault::Random(40), Cause::PathLoss)]
+        [(Fault::Above(1000), Cause::MTU_EXCEEDED), (Fault::Random(40), Cause::PATH_LOSS)]
     {
         let mut flow = Flow::new(Protocol::Tcp, 0, &mut Dice(1));
         flow.forward = true;

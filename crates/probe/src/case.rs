@@ -65,13 +65,13 @@ impl Case {
     /// Keeps the path from being blamed for datagrams that the probe's own server dropped.
     pub fn admit_own_overflow(&mut self, packets: u64, report: &mut Report) {
         let at_socket =
-            [Cause::UdpRcvbufOverflow, Cause::BadChecksum, Cause::TunnelChecksumOffload];
+            [Cause::UDP_RCVBUF_OVERFLOW, Cause::BAD_CHECKSUM, Cause::TUNNEL_CHECKSUM_OFFLOAD];
         if packets == 0 || self.drops.iter().any(|drops| at_socket.contains(&drops.cause)) {
             return;
         }
         let socket = Some(format!("udp port {}", self.traffic.port));
         let place = Place { host: Some(self.to.clone()), socket, ..Place::default() };
-        let cause = Cause::UdpRcvbufOverflow;
+        let cause = Cause::UDP_RCVBUF_OVERFLOW;
         self.drops.push(Drops { cause, place: place.clone(), packets });
         let mut finding = Finding::new(cause, Confidence::Likely, Some(packets), place);
         finding.summary = format!(
@@ -148,9 +148,9 @@ impl Case {
             echo.zip(told).is_some_and(|(echo, told)| (told - told / 10..=told).contains(&echo))
         };
         let is_echo = |finding: &&Finding| {
-            finding.cause == Cause::UnexplainedDrop
+            finding.cause == Cause::UNEXPLAINED_DROP
                 && report.losses().any(|other| {
-                    other.cause != Cause::UnexplainedDrop
+                    other.cause != Cause::UNEXPLAINED_DROP
                         && is_about(finding.packets, other.packets)
                         && other.place.host == finding.place.host
                         && other.place.netns != finding.place.netns
@@ -159,7 +159,7 @@ impl Case {
         let echoes: Vec<_> =
             report.findings.iter().filter(is_echo).map(|echo| echo.place.clone()).collect();
         let keep =
-            |cause, place: &Place| cause != Cause::UnexplainedDrop || !echoes.contains(place);
+            |cause, place: &Place| cause != Cause::UNEXPLAINED_DROP || !echoes.contains(place);
         report.findings.retain(|finding| keep(finding.cause, &finding.place));
         self.drops.retain(|drops| keep(drops.cause, &drops.place));
     }
@@ -196,7 +196,7 @@ impl Case {
     /// Books what no host accounts for as lost on the path. It can be called again after more
     /// witnesses are heard.
     pub fn close(&mut self, report: &mut Report) {
-        report.findings.retain(|finding| finding.cause != Cause::PathLoss);
+        report.findings.retain(|finding| finding.cause != Cause::PATH_LOSS);
         self.drops.sort_by_key(|drops| std::cmp::Reverse(drops.packets));
         self.unexplained = self.toll.lost.saturating_sub(self.dropped());
         if self.unexplained > 0 && !self.toll.is_congestion_control {
@@ -250,7 +250,7 @@ impl Case {
         let place =
             Place { from: Some(self.from.clone()), to: Some(self.to.clone()), ..Place::default() };
         let mut finding =
-            Finding::new(Cause::PathLoss, Confidence::Likely, Some(self.unexplained), place);
+            Finding::new(Cause::PATH_LOSS, Confidence::Likely, Some(self.unexplained), place);
         finding.out_of = self.toll.sent;
         finding.summary = format!(
             "{} went missing between {} and {}, and no watched host accounts for that.",

@@ -77,7 +77,7 @@ impl Testimony {
     pub fn of(mut recording: Recording, traffic: Traffic) -> Self {
         let mut report = dropsleuth_core::diagnose(&recording);
         // The probe counts its retransmissions itself, and better than a host's totals can.
-        report.findings.retain(|finding| finding.cause != Cause::PathLoss);
+        report.findings.retain(|finding| finding.cause != Cause::PATH_LOSS);
         let namespaces = (View::new(&recording).namespaces.iter())
             .filter_map(|namespace| Some((namespace.label.clone()?, namespace.seen?.id)))
             .collect();
@@ -125,11 +125,11 @@ impl Traffic {
 
     fn can_suffer(self, cause: Cause) -> bool {
         match cause {
-            Cause::UdpRcvbufOverflow => self.transport == Transport::Udp,
-            Cause::TcpRcvbufOverflow | Cause::TcpMemoryPressure | Cause::ListenQueueOverflow => {
-                self.transport == Transport::Tcp
-            }
-            Cause::UdpNoListener => false,
+            Cause::UDP_RCVBUF_OVERFLOW => self.transport == Transport::Udp,
+            Cause::TCP_RCVBUF_OVERFLOW
+            | Cause::TCP_MEMORY_PRESSURE
+            | Cause::LISTEN_QUEUE_OVERFLOW => self.transport == Transport::Tcp,
+            Cause::UDP_NO_LISTENER => false,
             _ => true,
         }
     }

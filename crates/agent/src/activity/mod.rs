@@ -10,6 +10,7 @@ mod totals;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use dropsleuth_core::causes::counts_loss;
 use dropsleuth_core::model::{
     Counters, Destination, Device, Firewall, LogLine, Machine, Name, Namespace, NetnsId, Resent,
     Snapshot, Socket, SocketKind, Tally, is_default,
@@ -103,23 +104,10 @@ impl Entry {
     }
 }
 
+/// Such counters are kept by the second. The others are kept by the minute.
 fn shows_trouble(group: &str, rises: &Counters) -> bool {
-    let is_bad = |name| is_trouble(name) || (group == parts::DRIVER && bears_on_loss(name));
-    rises.iter().any(|(name, rise)| rise > 0 && is_bad(name))
-}
-
-/// Whether a counter is worth keeping by the second. The others are kept by the minute.
-fn is_trouble(name: &str) -> bool {
-    #[rustfmt::skip]
-    const WORDS: &[&str] = &[
-        "drop", "Drop", "err", "Err", "discard", "Discard", "fail", "Fail", "lost", "full", "Overflow",
-        "NoPorts", "NoRoutes", "Filter", "Retrans", "DSACKRecv", "Pressure", "Prune", "Timeout",
-        "nohandler", "out_of", "no_dma", "OOB", "exceeded", "plimit", "carrier", "toolong",
-        "PAWS", "frame_column",
-    ];
-    // These four move on every busy device in every tick, and are not worth a search.
-    !matches!(name, "rx_packets" | "tx_packets" | "rx_bytes" | "tx_bytes")
-        && WORDS.iter().any(|word| name.contains(word))
+    let counts_loss = if parts::is_named_by_driver(group) { bears_on_loss } else { counts_loss };
+    rises.iter().any(|(name, rise)| rise > 0 && counts_loss(name))
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -181,7 +169,7 @@ impl Activity {
     pub fn protocol_traffic(&self) -> Activity {
         let passed = |(thing, entry): (&Thing, &Entry)| {
             let mut rises = entry.counters.get(parts::PROTOCOLS)?.clone();
-            rises.retain(|name, rise| rise > 0 && !is_trouble(name));
+            rises.retain(|name, rise| rise > 0 && !counts_loss(name));
             let counters = [(parts::PROTOCOLS.into(), rises)].into();
             Some((thing.clone(), Entry { counters, ..Entry::default() }))
         };

@@ -9,13 +9,18 @@ use super::{Entry, Facts, Netns, Thing};
 
 pub const LINK: &str = "link";
 pub const PROTOCOLS: &str = "protocols";
-pub const DRIVER: &str = "driver";
+const DRIVER: &str = "driver";
+const QUEUES: &str = "queues";
 const SOCKET: &str = "socket";
 const LISTS_KEPT: usize = 64;
 
 /// Groups with hundreds of counters that move with any traffic.
 pub fn is_bulky(group: &str) -> bool {
     group == DRIVER || group.starts_with("cpu ")
+}
+
+pub fn is_named_by_driver(group: &str) -> bool {
+    group == DRIVER || group == QUEUES
 }
 
 /// Groups whose counters start at zero when they appear on a thing that was already there.
@@ -36,7 +41,6 @@ enum Slot<'a> {
 }
 
 impl Facts {
-    /// Every group of counters in the model must be listed here, or history will not have it.
     fn visit(&mut self, mut visit: impl FnMut(Name, Slot)) {
         match self {
             Facts::Host(host) => {
@@ -49,17 +53,18 @@ impl Facts {
                 }
             }
             Facts::Namespace(namespace) => {
-                visit(PROTOCOLS.into(), Slot::Counters(&mut namespace.protocols));
-                visit("ovs".into(), Slot::Counters(&mut namespace.ovs));
+                for (name, counters) in namespace.named_groups() {
+                    visit(name.into(), Slot::Counters(counters));
+                }
                 if let Some(conntrack) = &mut namespace.conntrack {
                     visit("conntrack".into(), Slot::Counters(&mut conntrack.stats));
                     visit("conntrack".into(), Slot::Level(&mut conntrack.entries));
                 }
             }
             Facts::Device(device) => {
-                visit(LINK.into(), Slot::Counters(&mut device.stats));
-                visit(DRIVER.into(), Slot::Counters(&mut device.driver_stats));
-                visit("queues".into(), Slot::Counters(&mut device.queue_stats));
+                for (name, counters) in device.named_groups() {
+                    visit(name.into(), Slot::Counters(counters));
+                }
                 for qdisc in &mut device.qdiscs {
                     let name = Name::from(qdisc_name(qdisc));
                     visit(name.clone(), Slot::Counters(&mut qdisc.stats));

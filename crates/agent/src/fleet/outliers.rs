@@ -97,7 +97,7 @@ mod tests {
         let host = |index| {
             let mut host = Host { source: Source::Agent, ..Host::default() };
             let lost = make(index, &mut host);
-            host.causes.extend((lost > 0).then_some((Cause::NicRingOverflow, lost)));
+            host.causes.extend((lost > 0).then_some((Cause::NIC_RING_OVERFLOW, lost)));
             host
         };
         (0..size).map(host).collect()

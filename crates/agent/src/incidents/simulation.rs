@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::f64::consts::TAU;
 use std::ops::Range;
 
-use dropsleuth_core::report::Cause::{self, *};
+use dropsleuth_core::report::Cause;
 
 use super::{Detector, Step};
 use crate::meter::Site;
@@ -71,21 +71,21 @@ fn fault(index: u64, dice: &mut Dice) -> Fault {
     let burst = dice.between(20.0, 10_000.0) * (MINUTE / TICK) as f64;
     let trickle = dice.between(100.0, 10_000.0) * 60.0 * 40e-6;
     let (kind, site, length, per_minute) = match index % 5 {
-        0 => ("burst at a new place", site(TapQueueFull, index), TICK, burst),
-        1 => ("burst where strays are usual", site(UdpRcvbufOverflow, 0), TICK, burst),
+        0 => ("burst at a new place", site(Cause::TAP_QUEUE_FULL, index), TICK, burst),
+        1 => ("burst where strays are usual", site(Cause::UDP_RCVBUF_OVERFLOW, 0), TICK, burst),
         2 => (
             "surge of steady loss",
-            site(QdiscDrop, 0),
+            site(Cause::QDISC_DROP, 0),
             minutes,
             SHAPER_RATE * dice.between(4.0, 30.0),
         ),
         3 => (
             "surge at the firewall",
-            site(FirewallDrop, 0),
+            site(Cause::FIREWALL_DROP, 0),
             minutes,
             FIREWALL_RATE * dice.between(15.0, 100.0),
         ),
-        _ => ("40 per million", site(TapPhantomFull, index % 3), 2 * HOUR, trickle),
+        _ => ("40 per million", site(Cause::TAP_PHANTOM_FULL, index % 3), 2 * HOUR, trickle),
     };
     Fault { kind, site, during: start..start + length, per_minute, alarms: Vec::new() }
 }
@@ -107,11 +107,11 @@ fn week(seed: u64) -> (Vec<Fault>, Vec<Site>) {
         }
         let scan = if now < scan_until { 3.0 } else { 1.0 };
         let mut losses = BTreeMap::from([
-            (site(FirewallDrop, 0), dice.poisson(FIREWALL_RATE * daily * scan * mood)),
-            (site(UdpNoListener, 0), dice.poisson(3.0 * scan * scan)),
-            (site(QdiscDrop, 0), dice.poisson(SHAPER_RATE * daily * mood)),
+            (site(Cause::FIREWALL_DROP, 0), dice.poisson(FIREWALL_RATE * daily * scan * mood)),
+            (site(Cause::UDP_NO_LISTENER, 0), dice.poisson(3.0 * scan * scan)),
+            (site(Cause::QDISC_DROP, 0), dice.poisson(SHAPER_RATE * daily * mood)),
         ]);
-        for stray in [UdpRcvbufOverflow, BadChecksum, NoRoute] {
+        for stray in [Cause::UDP_RCVBUF_OVERFLOW, Cause::BAD_CHECKSUM, Cause::NO_ROUTE] {
             losses.insert(site(stray, 0), dice.poisson(1.0 / 60.0) * dice.between(1.0, 5.0) as u64);
         }
         for fault in faults.iter().filter(|fault| fault.during.contains(&now)) {
@@ -127,7 +127,7 @@ fn week(seed: u64) -> (Vec<Fault>, Vec<Site>) {
             match faults.iter_mut().find(explains) {
                 Some(fault) => fault.alarms.push(now - fault.during.start),
                 // The shaper really loses packets, which is worth one incident at the start.
-                None if incident.site.cause == QdiscDrop && now < MINUTE => {}
+                None if incident.site.cause == Cause::QDISC_DROP && now < MINUTE => {}
                 None => false_alarms.push(incident.site),
             }
         }

@@ -1,7 +1,7 @@
 //! Drops that nobody missed are in no incident and no metric, in whichever tick they fall.
 
 use dropsleuth_core::model::{Content, ETHERTYPE_IPV6, IP_PROTOCOL_TCP};
-use dropsleuth_core::report::Cause::{NoRoute, UdpNoListener};
+use dropsleuth_core::report::Cause;
 use dropsleuth_core::report::Severity;
 
 use super::*;
@@ -58,20 +58,20 @@ fn late_answers_raise_no_alarm_and_hide_no_closed_service() {
     rig.count("UdpInDatagrams", 300);
     rig.ticks(2);
     rig.late_answers(300);
-    assert_eq!(rig.alarms(UdpNoListener), (0, 0));
+    assert_eq!(rig.alarms(Cause::UDP_NO_LISTENER), (0, 0));
     assert_eq!(rig.history().report.findings[0].severity, Severity::Harmless);
 
     rig.count("UdpInDatagrams", 300);
     rig.late_answers(300);
     rig.no_listener(200);
-    assert_eq!(rig.alarms(UdpNoListener), (1, 200));
+    assert_eq!(rig.alarms(Cause::UDP_NO_LISTENER), (1, 200));
 }
 
 #[test]
 fn answers_that_all_come_late_are_loss() {
     let mut rig = Rig::settled();
     rig.late_answers(300);
-    assert_eq!(rig.alarms(UdpNoListener), (1, 300));
+    assert_eq!(rig.alarms(Cause::UDP_NO_LISTENER), (1, 300));
 }
 
 #[test]
@@ -83,6 +83,6 @@ fn ipv6_attempts_raise_an_alarm_only_if_ipv4_does_not_follow() {
             rig.ticks(1);
         }
         rig.count("IpForwDatagrams", over_ipv4);
-        assert_eq!(rig.alarms(NoRoute), alarms);
+        assert_eq!(rig.alarms(Cause::NO_ROUTE), alarms);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use dropsleuth_core::report::Cause::NicRingOverflow;
+use dropsleuth_core::report::Cause;
 
 use super::*;
 use crate::time::{DAY, HOUR, MINUTE};
@@ -40,19 +40,23 @@ fn a_step_under_the_running_agent_leaves_one_even_record() {
         let mut rig = Rig::new();
         rig.lose(100);
         rig.set_clock(step);
-        assert_eq!(losses(&rig.last(HOUR)), [(NicRingOverflow, 100)], "before it has noticed");
+        assert_eq!(
+            losses(&rig.last(HOUR)),
+            [(Cause::NIC_RING_OVERFLOW, 100)],
+            "before it has noticed"
+        );
         rig.lose(30);
         let history = rig.last(HOUR);
-        assert_eq!(losses(&history), [(NicRingOverflow, 130)], "{step}");
+        assert_eq!(losses(&history), [(Cause::NIC_RING_OVERFLOW, 130)], "{step}");
         assert_eq!((history.window.watched_s, history.window.gaps_unix_s.len()), (120.0, 1));
         assert!(history.report.notes.iter().any(|note| note.contains("clock was set")));
         let [incident] = &history.incidents[..] else { panic!("{:?}", history.incidents) };
         assert_eq!((incident.packets, incident.start_us()), (130, rig.now() - 89 * SECOND));
-        assert_eq!(losses(&rig.last(MINUTE)), [(NicRingOverflow, 30)]);
+        assert_eq!(losses(&rig.last(MINUTE)), [(Cause::NIC_RING_OVERFLOW, 30)]);
 
         rig.set_clock(-step);
         rig.lose(4);
-        assert_eq!(losses(&rig.last(HOUR)), [(NicRingOverflow, 134)], "{step} and back");
+        assert_eq!(losses(&rig.last(HOUR)), [(Cause::NIC_RING_OVERFLOW, 134)], "{step} and back");
     }
 }
 
@@ -66,7 +70,10 @@ fn a_step_while_the_agent_is_stopped_changes_nothing() {
         rig.start();
         rig.lose(30);
         let history = rig.last(HOUR);
-        assert_eq!((losses(&history), history.incidents.len()), (vec![(NicRingOverflow, 130)], 1));
+        assert_eq!(
+            (losses(&history), history.incidents.len()),
+            (vec![(Cause::NIC_RING_OVERFLOW, 130)], 1)
+        );
     }
 }
 
@@ -84,8 +91,8 @@ fn a_boot_with_another_time_keeps_the_record_and_its_order() {
         rig.clock.boot = 2;
         rig.start();
         rig.lose(30);
-        assert_eq!(losses(&rig.last(500 * DAY)), [(NicRingOverflow, 130)], "{step}");
-        assert_eq!(losses(&rig.last(MINUTE)), [(NicRingOverflow, 30)], "{step}");
+        assert_eq!(losses(&rig.last(500 * DAY)), [(Cause::NIC_RING_OVERFLOW, 130)], "{step}");
+        assert_eq!(losses(&rig.last(MINUTE)), [(Cause::NIC_RING_OVERFLOW, 30)], "{step}");
     }
 }
 
@@ -96,6 +103,6 @@ fn a_step_while_the_disk_refuses_loses_nothing_that_waits() {
     rig.lose(100);
     rig.set_clock(-2 * HOUR as i64);
     rig.lose(30);
-    assert_eq!(losses(&rig.last(HOUR)), [(NicRingOverflow, 130)]);
-    assert_eq!(losses(&rig.last(MINUTE)), [(NicRingOverflow, 30)]);
+    assert_eq!(losses(&rig.last(HOUR)), [(Cause::NIC_RING_OVERFLOW, 130)]);
+    assert_eq!(losses(&rig.last(MINUTE)), [(Cause::NIC_RING_OVERFLOW, 30)]);
 }

@@ -1,6 +1,6 @@
 //! Each packet is counted once, in the right window, whatever happens to the host and the agent.
 
-use dropsleuth_core::report::Cause::{NicRingOverflow, UdpNoListener};
+use dropsleuth_core::report::Cause;
 
 use super::*;
 use crate::incidents::Kind;
@@ -13,9 +13,9 @@ fn a_window_holds_only_its_own_loss_and_traffic() {
         rig.overrun([(100, 40), (200, 2)].iter().find(|it| it.0 == second).map_or(0, |it| it.1));
         rig.ticks(1);
     }
-    assert_eq!(losses(&rig.history()), [(NicRingOverflow, 42)]);
+    assert_eq!(losses(&rig.history()), [(Cause::NIC_RING_OVERFLOW, 42)]);
     assert_eq!(losses(&rig.window(100, 199).history), []);
-    assert_eq!(losses(&rig.window(199, 200).history), [(NicRingOverflow, 2)]);
+    assert_eq!(losses(&rig.window(199, 200).history), [(Cause::NIC_RING_OVERFLOW, 2)]);
     // Around the start of an incident even plain traffic is kept by the second.
     let close_up = rig.window(95, 105);
     assert_eq!(close_up.history.report.findings[0].out_of, Some(1040));
@@ -32,7 +32,7 @@ fn a_burst_that_straddles_a_reading_is_counted_once() {
     rig.ticks(1);
     rig.count_no_listener(100);
     rig.ticks(2);
-    assert_eq!(losses(&rig.history()), [(UdpNoListener, 400)]);
+    assert_eq!(losses(&rig.history()), [(Cause::UDP_NO_LISTENER, 400)]);
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn what_moved_while_the_agent_was_down_is_a_gap_and_not_a_burst() {
     rig.no_listener(12);
     rig.ticks(2);
     let history = rig.history();
-    assert_eq!(losses(&history), [(UdpNoListener, 42)]);
+    assert_eq!(losses(&history), [(Cause::UDP_NO_LISTENER, 42)]);
     assert!(history.report.unchecked.iter().any(|gap| gap.what.starts_with("1m not on record")));
 }
 
@@ -67,7 +67,7 @@ fn loss_adds_up_over_a_reboot_and_the_new_kernel_is_named() {
     rig.overrun(500);
     rig.ticks(2);
     let history = rig.history();
-    assert_eq!(losses(&history), [(NicRingOverflow, 503)]);
+    assert_eq!(losses(&history), [(Cause::NIC_RING_OVERFLOW, 503)]);
     assert!(history.incidents[0].summary().ends_with("kernel went from 6.1.0 to 6.12.0."));
     assert!(rig.window(0, 99).recording().unwrap_err().to_string().contains("rebooted"));
     assert!(rig.window(0, 30).recording().is_ok() && rig.window(30, 99).recording().is_ok());
@@ -84,7 +84,7 @@ fn a_namespace_that_gets_a_dead_ones_number_is_another() {
     rig.no_listener(5);
     rig.ticks(1);
     let history = rig.history();
-    assert_eq!(losses(&history), [30, 20, 5].map(|packets| (UdpNoListener, packets)));
+    assert_eq!(losses(&history), [30, 20, 5].map(|packets| (Cause::UDP_NO_LISTENER, packets)));
     let places: Vec<_> = history.report.losses().flat_map(|it| it.place.netns.clone()).collect();
     assert_eq!(places, ["second", "web", "third"]);
 }
@@ -119,7 +119,7 @@ fn a_new_namespace_counts_from_zero_though_its_number_was_just_traced() {
     rig.host.namespaces = vec![namespace("next", 2)];
     rig.count_no_listener(4);
     rig.ticks(1);
-    assert_eq!(losses(&rig.history()), [(UdpNoListener, 30), (UdpNoListener, 4)]);
+    assert_eq!(losses(&rig.history()), [(Cause::UDP_NO_LISTENER, 30), (Cause::UDP_NO_LISTENER, 4)]);
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn a_namespace_that_one_reading_missed_does_not_count_from_zero() {
     rig.ticks(1);
     rig.host.namespaces = missed;
     rig.ticks(1);
-    assert_eq!(losses(&rig.history()), [(UdpNoListener, 7)]);
+    assert_eq!(losses(&rig.history()), [(Cause::UDP_NO_LISTENER, 7)]);
 }
 
 #[test]
@@ -142,7 +142,7 @@ fn a_long_port_scan_is_judged_in_parts_and_stays_exact() {
         rig.count_no_listener(250);
         rig.ticks(1);
     }
-    assert_eq!(losses(&rig.history()), [(UdpNoListener, 10_000)]);
+    assert_eq!(losses(&rig.history()), [(Cause::UDP_NO_LISTENER, 10_000)]);
 }
 
 #[test]
@@ -178,7 +178,7 @@ fn a_listen_overflow_is_one_fault_whether_or_not_the_trace_sees_it() {
         rig.ticks(1);
     }
     let history = rig.history();
-    assert_eq!(losses(&history), [(Cause::ListenQueueOverflow, 150)]);
+    assert_eq!(losses(&history), [(Cause::LISTEN_QUEUE_OVERFLOW, 150)]);
     assert_eq!((history.series.len(), history.incidents.len()), (1, 1));
     let metrics = lock(&rig.agent.as_ref().unwrap().live.metrics).render(None);
     assert_eq!(metrics.matches("place_lost_packets_total{").count(), 1);

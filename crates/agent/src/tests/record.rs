@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
-use dropsleuth_core::report::Cause::{NicRingOverflow, UdpNoListener};
+use dropsleuth_core::report::Cause;
 
 use super::*;
 use crate::recorder::segment::{self, Flaw};
@@ -58,7 +58,7 @@ fn a_damaged_segment_costs_only_itself_and_says_so() {
     for (bytes, words) in harms {
         fs::write(path, bytes).unwrap();
         let history = rig.history();
-        assert_eq!(losses(&history), [(NicRingOverflow, 301)]);
+        assert_eq!(losses(&history), [(Cause::NIC_RING_OVERFLOW, 301)]);
         let gaps = &history.report.unchecked;
         assert!(
             gaps.iter().any(|gap| gap.what.contains(words) && gap.what.contains("00000002")),
@@ -78,7 +78,7 @@ fn the_record_stays_within_its_size_and_keeps_the_newest() {
         let size: u64 = rig.segments().iter().map(|path| fs::metadata(path).unwrap().len()).sum();
         assert!(size <= 20_000);
     }
-    assert_eq!(losses(&rig.window(900, 1000).history), [(UdpNoListener, 100)]);
+    assert_eq!(losses(&rig.window(900, 1000).history), [(Cause::UDP_NO_LISTENER, 100)]);
     assert_eq!(rig.window(0, 100).history.window.watched_s, 0.0);
 }
 
@@ -161,7 +161,7 @@ fn a_segment_deleted_under_the_agent_is_replaced() {
     rig.ticks(1);
     rig.overrun(8);
     rig.ticks(1);
-    assert_eq!(losses(&rig.history()), [(NicRingOverflow, 8)]);
+    assert_eq!(losses(&rig.history()), [(Cause::NIC_RING_OVERFLOW, 8)]);
 }
 
 #[test]
@@ -172,7 +172,7 @@ fn loss_adds_up_over_the_segments_of_a_week() {
         rig.tick_after(600);
     }
     let history = rig.history();
-    assert_eq!(losses(&history), [(UdpNoListener, 3024)]);
+    assert_eq!(losses(&history), [(Cause::UDP_NO_LISTENER, 3024)]);
     assert!(rig.segments().len() > 160 && history.window.gaps_unix_s.is_empty());
 }
 
@@ -185,10 +185,10 @@ fn a_version_1_segment_still_opens() {
     assert_eq!(
         losses(&history),
         [
-            (Cause::UdpRcvbufOverflow, 486),
-            (Cause::QdiscDrop, 357),
-            (Cause::OtherKernelDrop, 33),
-            (UdpNoListener, 390)
+            (Cause::UDP_RCVBUF_OVERFLOW, 486),
+            (Cause::QDISC_DROP, 357),
+            (Cause::OTHER_KERNEL_DROP, 33),
+            (Cause::UDP_NO_LISTENER, 390)
         ]
     );
     assert_eq!(history.report.findings[0].place.process.as_deref(), Some("python3"));

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use dropsleuth_core::report::Cause;
-use dropsleuth_core::rules;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
 use crate::files::{self, Kind};
@@ -97,7 +96,7 @@ fn diagnose(args: &Args) -> Result<Status> {
     }
     ensure!(status != Status::Inconclusive, "too little was checked, so the test shows nothing");
     ensure!(succeeded && !interrupt::requested(), "the test did not finish, so it shows nothing");
-    let is_blind = |&&cause: &&Cause| recording.tracing.is_none() && rules::needs_tracing(cause);
+    let is_blind = |&&cause: &&Cause| recording.tracing.is_none() && cause.needs_tracing();
     match args.fail_on.iter().find(is_blind) {
         Some(cause) => bail!("{cause} cannot be seen without tracing"),
         None => Ok(Status::Done),

@@ -2,7 +2,6 @@
 
 use anyhow::Result;
 use dropsleuth_core::report::Cause;
-use dropsleuth_core::rules::documentation;
 use serde_json::json;
 
 use crate::output::{Status, print, print_json};
@@ -25,9 +24,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    let causes = args.cause.as_ref().map_or(Cause::ALL, std::slice::from_ref);
+    let causes = &args.cause.map_or_else(|| Cause::all().collect(), |cause| vec![cause]);
     if args.json {
-        let entry = |&cause: &Cause| json!({"cause": cause, "title": cause.title(), "documentation": documentation(cause)});
+        let entry = |&cause: &Cause| json!({"cause": cause, "title": cause.title(), "documentation": cause.documentation()});
         print_json(&json!({"causes": causes.iter().map(entry).collect::<Vec<_>>()}))?;
     } else if args.markdown {
         print(&markdown(causes))?;
@@ -38,12 +37,12 @@ pub fn run(args: Args) -> Result<Status> {
 }
 
 fn paragraphs(cause: Cause) -> impl Iterator<Item = &'static str> {
-    documentation(cause).into_iter().flat_map(|text| text.split("\n\n"))
+    cause.documentation().into_iter().flat_map(|text| text.split("\n\n"))
 }
 
 fn list() -> String {
     let mut out = Terminal::new();
-    let rows = Cause::ALL.iter().map(|cause| vec![cause.name().into(), cause.title().into()]);
+    let rows = Cause::all().map(|cause| vec![cause.name().into(), cause.title().into()]);
     out.table(&[("Cause", Align::Left), ("Meaning", Align::Left)], rows);
     out.gap();
     out.line(&[(DIM, "`dropsleuth explain CAUSE` tells how it shows and what helps.")]);

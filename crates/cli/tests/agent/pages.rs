@@ -66,7 +66,7 @@ fn top_follows_an_agent_and_gives_the_terminal_back() {
     let once = Outcome::of(&mut command([
         "top", "--agent", &agent.url, "--since", "5m", "-d", "1ms", "--json",
     ]));
-    assert_eq!(only_finding(&once.report(), Cause::UdpRcvbufOverflow).packets, Some(truth));
+    assert_eq!(only_finding(&once.report(), Cause::UDP_RCVBUF_OVERFLOW).packets, Some(truth));
 
     let line = format!("stty -g; '{BINARY}' top --agent {} --since 5m -d 2m; stty -g", agent.url);
     let mut terminal = Command::new("script");

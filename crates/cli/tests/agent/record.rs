@@ -65,12 +65,12 @@ fn a_full_disk_stops_neither_the_watching_nor_the_answers() {
     assert_eq!(agent.metric("recorder_writable"), 0.0);
     assert!(agent.log.lock().unwrap().contains("No space left"));
     let report = serde_json::from_str(&agent.get("/api/v1/report")).unwrap();
-    assert_eq!(lost(&report, Cause::UdpRcvbufOverflow), truth);
+    assert_eq!(lost(&report, Cause::UDP_RCVBUF_OVERFLOW), truth);
 
     fs::remove_file(filler).unwrap();
     wait_until("it writes again", || Ok(agent.metric("recorder_writable") == 1.0)).unwrap();
     drop(agent);
-    assert_eq!(lost(&history(state, &["--json"]).report(), Cause::UdpRcvbufOverflow), truth);
+    assert_eq!(lost(&history(state, &["--json"]).report(), Cause::UDP_RCVBUF_OVERFLOW), truth);
 }
 
 #[test]
@@ -107,7 +107,7 @@ fn storms_on_devices_and_namespaces_that_come_and_go_are_exact_and_leak_nothing(
     }
     agent.catch_up();
     let report = history(state.path(), &["--json"]).report();
-    for (cause, truth) in [(Cause::FirewallDrop, filtered), (Cause::UdpNoListener, unheard)] {
+    for (cause, truth) in [(Cause::FIREWALL_DROP, filtered), (Cause::UDP_NO_LISTENER, unheard)] {
         assert_eq!(lost(&report, cause), truth, "{cause} in history");
         assert_eq!(agent.metric(&format!("lost_packets_total{{cause=\"{cause}\"")), truth as f64);
     }
@@ -142,7 +142,7 @@ fn a_stopped_agent_keeps_its_last_moment_and_a_folder_has_one_agent() {
     rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
     assert!(agent.child.wait().unwrap().success());
     let report = history(&scene.state.path().join("record"), &["--json"]).expect_status(1).report();
-    assert_eq!(only_finding(&report, Cause::UdpRcvbufOverflow).packets, Some(truth));
+    assert_eq!(only_finding(&report, Cause::UDP_RCVBUF_OVERFLOW).packets, Some(truth));
 }
 
 #[test]

@@ -204,7 +204,7 @@ fn closed_entries_stall_connects_and_diagnose_says_so() -> Result<()> {
 
     let outcome = outcome.expect_status(1);
     let report = outcome.report();
-    let finding = only_finding(&report, Cause::ConntrackTableFull);
+    let finding = only_finding(&report, Cause::CONNTRACK_TABLE_FULL);
     assert!(finding.summary.contains("Closed connections hold"), "{finding:?}");
     let printed = &outcome.stderr[outcome.stderr.find('{').expect("the probe's report")..];
     let probe: serde_json::Value =

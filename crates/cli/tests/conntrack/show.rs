@@ -33,7 +33,7 @@ fn a_saved_table_is_counted_and_its_arithmetic_spelt_out() {
         assert_eq!(table["zones"], json!([{"name": "5", "entries": 1000, "closed": 1000}]));
         assert_eq!([&table["new_per_s"], &table["seconds_until_full"]], [50.0, 4.0]);
         let report = outcome.report();
-        let risk = only_finding(&report, Cause::ConntrackTableFull);
+        let risk = only_finding(&report, Cause::CONNTRACK_TABLE_FULL);
         assert_eq!(risk.severity, Severity::Risk);
         let sum = "4 clients x 250 ports = 1,000 of 1,200 entries";
         assert!(risk.evidence.iter().any(|evidence| evidence.text.starts_with(sum)), "{risk:?}");
@@ -69,7 +69,10 @@ fn nat_ports_are_warned_about_before_they_run_out() -> anyhow::Result<()> {
     let crowded = show_after(30_030..30_090)?;
     assert_eq!(traffic::drain(&receiver)?, 90);
     assert_eq!(crowded.json()["tables"][0]["nat"][0]["ports"], 90);
-    assert_eq!(only_finding(&crowded.report(), Cause::NatPortExhaustion).severity, Severity::Risk);
+    assert_eq!(
+        only_finding(&crowded.report(), Cause::NAT_PORT_EXHAUSTION).severity,
+        Severity::Risk
+    );
     Ok(())
 }
 
@@ -78,7 +81,7 @@ fn diagnose_names_the_closed_entries_that_fill_a_table() {
     needs_root!();
     let run = dropsleuth(["lab", "run", "conntrack-table-full-closed", "--check", "--json"]);
     let report = run.expect_status(0).report();
-    let finding = only_finding(&report, Cause::ConntrackTableFull);
+    let finding = only_finding(&report, Cause::CONNTRACK_TABLE_FULL);
     assert!(finding.summary.contains("Closed connections hold"), "{finding:?}");
     assert!(
         finding.evidence.iter().any(|evidence| evidence.text.contains("clients x")),

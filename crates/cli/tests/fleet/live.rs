@@ -78,7 +78,7 @@ fn three_agents_lead_to_the_faulty_one() {
     for outcome in [prometheus.fleet(&["--since", "1h", "--json"]), fleet(&direct)] {
         let outcome = outcome.expect_status(1);
         let (json, report) = (outcome.json(), outcome.report());
-        let finding = only_finding(&report, Cause::UdpRcvbufOverflow);
+        let finding = only_finding(&report, Cause::UDP_RCVBUF_OVERFLOW);
         assert_eq!((finding.packets, finding.place.host.as_ref()), (Some(truth), Some(faulty)));
         assert_eq!(finding.place.netns.as_deref(), Some(servers[1].name()));
         assert_eq!((report.losses().count(), json["hosts"].as_array().unwrap().len()), (1, 4));
@@ -92,7 +92,7 @@ fn three_agents_lead_to_the_faulty_one() {
 
     // Without the agents, node_exporter's counters tell the same.
     let report = prometheus.fleet(&["--select", "job=node", "--json"]).expect_status(1).report();
-    assert_eq!(only_finding(&report, Cause::UdpRcvbufOverflow).packets, Some(truth));
+    assert_eq!(only_finding(&report, Cause::UDP_RCVBUF_OVERFLOW).packets, Some(truth));
     assert_eq!(report.losses().count(), 1);
     let text =
         fleet(&[&direct[..2], &["--ignore", "udp-rcvbuf-overflow"]].concat()).expect_status(2);

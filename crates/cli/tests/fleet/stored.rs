@@ -129,10 +129,10 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
     let outcome = server.fleet(&[&window, more].concat()).expect_status(1);
     let (json, report) = (outcome.json(), outcome.report());
     assert_eq!(outcome.stderr.lines().count(), 8, "{}", outcome.stderr);
-    let udp = |packets| (Cause::UdpRcvbufOverflow, packets);
-    let unexplained = |packets| (Cause::UnexplainedDrop, packets);
+    let udp = |packets| (Cause::UDP_RCVBUF_OVERFLOW, packets);
+    let unexplained = |packets| (Cause::UNEXPLAINED_DROP, packets);
     let expected: [(&str, &[_]); 12] = [
-        ("web-3:9742", &[(Cause::NicRingOverflow, 9000)]),
+        ("web-3:9742", &[(Cause::NIC_RING_OVERFLOW, 9000)]),
         ("restarted:9742", &[udp(507)]),
         ("first-burst:9742", &[udp(41)]),
         ("long-ago:9742", &[]),
@@ -141,19 +141,19 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
         ("plain:9100", &[udp(300)]),
         (
             "bursty:9100",
-            &[(Cause::UnexplainedDrop, 1975), udp(300), (Cause::SoftnetBacklogFull, 25)],
+            &[(Cause::UNEXPLAINED_DROP, 1975), udp(300), (Cause::SOFTNET_BACKLOG_FULL, 25)],
         ),
         ("bonded:9100", &[unexplained(500), unexplained(400), udp(300)]),
         ("flagless:9100", &[unexplained(500), unexplained(400), udp(300)]),
-        ("nat:9100", &[udp(300), (Cause::NatPortExhaustion, 40)]),
-        ("leaf-1", &[(Cause::QdiscDrop, 123), (Cause::PhysicalLinkErrors, 12)]),
+        ("nat:9100", &[udp(300), (Cause::NAT_PORT_EXHAUSTION, 40)]),
+        ("leaf-1", &[(Cause::QDISC_DROP, 123), (Cause::PHYSICAL_LINK_ERRORS, 12)]),
     ];
     for (name, expected) in expected {
         assert_eq!(losses(&report, name), expected, "{name}");
         let total = expected.iter().map(|(_, packets)| packets).sum::<u64>();
         assert_eq!(timeline_total(host(&json, name)), total, "{name}");
     }
-    assert!(!report.findings.iter().any(|finding| finding.cause == Cause::ConntrackTableFull));
+    assert!(!report.findings.iter().any(|finding| finding.cause == Cause::CONNTRACK_TABLE_FULL));
     let framed = report.losses().find(|finding| finding.packets == Some(700)).unwrap();
     assert_ne!(framed.confidence, Confidence::Confirmed, "the frame column has several meanings");
     // The sample of minute 33 is the first of its series, 23.5 minutes into the window.

@@ -27,7 +27,7 @@ fn a_burst_is_written_whole_with_its_reasons() {
     traffic::send_udp(&client, link.far.at(9), 40, 10).unwrap();
     traffic::send_udp(&client, link.far.at(11), 5, 10).unwrap();
     let outcome = tracing.finish().expect_status(1);
-    assert_eq!(only_finding(&outcome.report(), Cause::FirewallDrop).packets, Some(3000));
+    assert_eq!(only_finding(&outcome.report(), Cause::FIREWALL_DROP).packets, Some(3000));
     let trace = &outcome.json()["trace"];
     assert_eq!([&trace["drops"], &trace["written"], &trace["left_out"]], [3040, 3040, 0]);
 

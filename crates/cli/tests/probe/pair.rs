@@ -35,7 +35,7 @@ fn closes_the_case(
     let json = outcome.json();
     assert_eq!(dropped(culprit), 5);
     assert_eq!(json["probe"]["stalls"], 5, "{kind} {hook} {matched}: {json:#}");
-    assert_eq!(losses(&outcome), [(Cause::FirewallDrop, Some(5))]);
+    assert_eq!(losses(&outcome), [(Cause::FIREWALL_DROP, Some(5))]);
     assert_eq!(outcome.report().findings[0].place.netns.as_deref(), Some(culprit.name()));
     let verdict = json["case"]["verdict"].as_str().unwrap();
     assert!(verdict.starts_with("5 stalls = 5 retransmissions = 5 drops"), "{verdict}");
@@ -103,7 +103,7 @@ fn a_drop_between_the_two_ends_of_a_veth_counts_once() {
     far.netns.ip("link set to0 mtu 1000").unwrap();
     let line = format!("udp {} --size 1300 --rate 100 -d 1s --json", far.address);
     let outcome = star.hosts[0].probe(TOKEN, &line);
-    assert_eq!(losses(&outcome), [(Cause::MtuExceeded, outcome.json()["probe"]["sent"].as_u64())]);
+    assert_eq!(losses(&outcome), [(Cause::MTU_EXCEEDED, outcome.json()["probe"]["sent"].as_u64())]);
 }
 
 #[test]
@@ -139,7 +139,7 @@ fn without_the_token_the_servers_findings_stay_there() {
         drop_at(&server.netns, "input", &[&format!("{MESSAGES} {FIVE}")]);
         let outcome =
             client.probe(token, &format!("rr {} --size 777 -d 1s --json", server.address));
-        assert_eq!(losses(&outcome), [(Cause::PathLoss, Some(5))]);
+        assert_eq!(losses(&outcome), [(Cause::PATH_LOSS, Some(5))]);
         assert!(
             !outcome.stdout.contains(server.netns.name())
                 && outcome.stdout.contains("DROPSLEUTH_TOKEN")
@@ -161,7 +161,7 @@ fn drops_of_other_traffic_explain_nothing() {
         .unwrap();
     assert_eq!(
         losses(&finish(running)),
-        [(Cause::PathLoss, Some(5)), (Cause::FirewallDrop, Some(7))]
+        [(Cause::PATH_LOSS, Some(5)), (Cause::FIREWALL_DROP, Some(7))]
     );
 }
 
@@ -183,11 +183,11 @@ fn a_recording_from_the_router_closes_the_case() {
         &format!("rr {} --size 777 -d 1s --json --save {run}", star.hosts[1].address),
     );
     finish(recorder);
-    assert_eq!(losses(&alone), [(Cause::PathLoss, Some(5))]);
+    assert_eq!(losses(&alone), [(Cause::PATH_LOSS, Some(5))]);
 
     let combined =
         dropsleuth(["probe", "combine", &run, &recording, &recording, "--json"]).expect_status(1);
-    assert_eq!(losses(&combined), [(Cause::FirewallDrop, Some(5))]);
+    assert_eq!(losses(&combined), [(Cause::FIREWALL_DROP, Some(5))]);
     assert_eq!(combined.json()["case"]["unexplained"], 0);
 
     let mut earlier = alone.json();
@@ -206,7 +206,7 @@ fn udp_loss_is_the_rules_count() {
         .probe(TOKEN, &format!("udp {} --rate 2000 -d 1s --json", star.hosts[1].address));
     let truth = dropped(&star.router);
     assert_eq!(outcome.json()["probe"]["sent"].as_u64().unwrap().div_ceil(10), truth);
-    assert_eq!(losses(&outcome), [(Cause::PathLoss, Some(truth))]);
+    assert_eq!(losses(&outcome), [(Cause::PATH_LOSS, Some(truth))]);
 }
 
 #[test]
@@ -218,7 +218,7 @@ fn a_sweep_finds_the_mtu_and_tells_a_black_hole_from_a_narrow_link() {
         let outcome = star.hosts[0]
             .probe(None, &format!("udp {} --sweep-size --json", star.hosts[1].address));
         assert_eq!(outcome.json()["probe"]["largest_packet"], largest);
-        assert_eq!(only_finding(&outcome.report(), Cause::MtuExceeded).severity, severity);
+        assert_eq!(only_finding(&outcome.report(), Cause::MTU_EXCEEDED).severity, severity);
     };
     drop_at(&star.router, "forward", &["meta length > 1437"]);
     sweep(1437, Severity::Loss);

@@ -37,14 +37,14 @@ fn a_second_dns_answer_is_background_unless_none_came_in_time() {
         traffic::burst(&far.netns, 20, answer).unwrap();
     };
     let both = [&near.netns, &far.netns];
-    assert_eq!(background(&diagnose(&both, || look_up(true)), Cause::UdpNoListener), 20);
-    assert_eq!(loss(&diagnose(&both, || look_up(false)), Cause::UdpNoListener).packets, Some(20));
+    assert_eq!(background(&diagnose(&both, || look_up(true)), Cause::UDP_NO_LISTENER), 20);
+    assert_eq!(loss(&diagnose(&both, || look_up(false)), Cause::UDP_NO_LISTENER).packets, Some(20));
 
     let report = diagnose(&both, || {
         look_up(true);
         send(&far, near.at(40_000), 7);
     });
-    assert_eq!(loss(&report, Cause::UdpNoListener).packets, Some(7));
+    assert_eq!(loss(&report, Cause::UDP_NO_LISTENER).packets, Some(7));
 }
 
 #[test]
@@ -66,9 +66,9 @@ fn mtu_discovery_is_background_and_a_black_hole_is_loss() {
             }
         });
         if heeds_icmp {
-            assert!(background(&report, Cause::MtuExceeded) > 0);
+            assert!(background(&report, Cause::MTU_EXCEEDED) > 0);
         } else {
-            run_fix(loss(&report, Cause::MtuExceeded));
+            run_fix(loss(&report, Cause::MTU_EXCEEDED));
             receiver.read_exact(&mut [0; 10_000]).unwrap();
         }
     }
@@ -92,8 +92,8 @@ fn an_invalid_fin_is_background_and_invalid_data_is_loss() {
             wait_for_resends(client, 1);
         });
         match is_mid_stream {
-            true => assert!(loss(&report, Cause::FirewallDrop).packets >= Some(2)),
-            false => assert!(background(&report, Cause::FirewallDrop) >= 2),
+            true => assert!(loss(&report, Cause::FIREWALL_DROP).packets >= Some(2)),
+            false => assert!(background(&report, Cause::FIREWALL_DROP) >= 2),
         }
     }
 }
@@ -109,9 +109,9 @@ fn an_ipv6_attempt_without_a_route_is_background_only_if_ipv4_then_works() {
             falls_back.then(|| network.connect());
         });
         match falls_back {
-            true => assert!(background(&report, Cause::NoRoute) >= 1),
+            true => assert!(background(&report, Cause::NO_ROUTE) >= 1),
             false => {
-                let finding = loss(&report, Cause::NoRoute);
+                let finding = loss(&report, Cause::NO_ROUTE);
                 assert!(
                     finding.next_steps[0]
                         .command
@@ -141,13 +141,13 @@ fn foreign_broadcasts_at_rp_filter_are_background_and_unicast_is_loss() {
     let receiver = traffic::listen_udp(server, link.far.at(9000)).unwrap();
     let broadcasts = || from_another_subnet(&link, "255.255.255.255:137", 30);
     let unicast = || from_another_subnet(&link, &link.far.at(9000).to_string(), 12);
-    assert_eq!(background(&diagnose(&[server], broadcasts), Cause::RpFilter), 30);
+    assert_eq!(background(&diagnose(&[server], broadcasts), Cause::RP_FILTER), 30);
 
     let report = diagnose(&[server], || {
         broadcasts();
         unicast();
     });
-    let finding = loss(&report, Cause::RpFilter);
+    let finding = loss(&report, Cause::RP_FILTER);
     assert_eq!((finding.packets, traffic::drain(&receiver).unwrap()), (Some(12), 0));
     // No route leads back, so loosening the filter would not do.
     run_fix(finding);
@@ -162,9 +162,9 @@ fn broadcasts_at_a_tc_filter_are_background_and_a_multicast_stream_is_loss() {
     let server = &link.far.netns;
     server.enter(|| rig::drop_everything("eth0", Hook::TcIngress)).unwrap();
     let report = diagnose(&[server], || from_another_subnet(&link, "192.0.2.255:137", 30));
-    assert_eq!(background(&report, Cause::BpfProgramDrop), 30);
+    assert_eq!(background(&report, Cause::BPF_PROGRAM_DROP), 30);
     let report = diagnose(&[server], || from_another_subnet(&link, "239.1.2.3:5004", 17));
-    assert_eq!(loss(&report, Cause::BpfProgramDrop).packets, Some(17));
+    assert_eq!(loss(&report, Cause::BPF_PROGRAM_DROP).packets, Some(17));
 }
 
 #[test]
@@ -191,7 +191,7 @@ fn a_link_that_goes_down_is_no_mtu_fault() {
         send(&near, far.at(9000), 40);
         far.netns.ip("link set eth0 up").unwrap();
     });
-    assert!(report.findings.iter().all(|it| it.cause != Cause::MtuExceeded), "{report:#?}");
+    assert!(report.findings.iter().all(|it| it.cause != Cause::MTU_EXCEEDED), "{report:#?}");
     assert_eq!(
         report.losses().filter_map(|finding| finding.packets).sum::<u64>(),
         40,

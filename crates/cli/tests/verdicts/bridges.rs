@@ -18,7 +18,7 @@ fn frames_that_need_no_forwarding_are_background() {
             network.node().run(&behind_same_port).unwrap();
         }
         let report = diagnose(&network.all(), || send(&network.pods[0], stranger.at(9000), 25));
-        assert_eq!(background(&report, Cause::BridgeDrop), 25);
+        assert_eq!(background(&report, Cause::BRIDGE_DROP), 25);
     }
 }
 
@@ -30,7 +30,7 @@ fn a_blocked_port_on_the_way_out_is_named_and_its_fix_works() {
     let receiver = traffic::listen_udp(&to.netns, to.at(9000)).unwrap();
     network.node().run("bridge link set dev port2 state 1").unwrap();
     let report = diagnose(&network.all(), || send(from, to.at(9000), 25));
-    let finding = loss(&report, Cause::BridgeDrop);
+    let finding = loss(&report, Cause::BRIDGE_DROP);
     assert_eq!((finding.packets, traffic::drain(&receiver).unwrap()), (Some(25), 0));
     run_fix(finding);
     send(from, to.at(9000), 25);
@@ -53,7 +53,7 @@ fn flooded_unicast_is_loss_only_if_nobody_takes_it() {
 
     let gone = network.stranger();
     let report = diagnose(&network.all(), || send(from, gone.at(9000), 50));
-    let finding = loss(&report, Cause::BridgeDrop);
+    let finding = loss(&report, Cause::BRIDGE_DROP);
     assert_eq!((finding.packets, finding.place.device.as_deref()), (Some(50), Some("br0")));
 }
 
@@ -71,12 +71,12 @@ fn the_way_names_the_sender_of_the_dropped_packets_and_not_the_busiest_pod() {
         send(blocked, node.at(9001), 3);
     });
     let expected = format!("{}:eth0 > port1 > br0 > firewall", blocked.netns.name());
-    assert_eq!(way(loss(&report, Cause::FirewallDrop)), expected);
+    assert_eq!(way(loss(&report, Cause::FIREWALL_DROP)), expected);
 
     let report = diagnose(&network.all(), || {
         [blocked, busy].iter().for_each(|pod| send(pod, node.at(9001), 3))
     });
-    assert_eq!(way(loss(&report, Cause::FirewallDrop)), "br0 > firewall");
+    assert_eq!(way(loss(&report, Cause::FIREWALL_DROP)), "br0 > firewall");
 }
 
 #[test]
@@ -89,5 +89,5 @@ fn a_packet_that_is_dropped_on_its_way_out_has_not_come_from_its_destination() {
     let socket = traffic::udp_sender(&pod.netns, to).unwrap();
     let report = diagnose(&network.all(), || drop(socket.send_to(b"refused", to).unwrap_err()));
     let expected = format!("firewall > eth0 > {}:port1", network.node().name());
-    assert_eq!(way(loss(&report, Cause::FirewallDrop)), expected);
+    assert_eq!(way(loss(&report, Cause::FIREWALL_DROP)), expected);
 }

@@ -27,8 +27,8 @@ fn resent_syns_name_the_peer_unless_a_watched_drop_explains_them() {
         std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(attempt))));
     };
     let report = diagnose(&[client], connect);
-    assert_eq!(loss(&report, Cause::PathLoss).place.to, Some(service.to_string()));
-    loss(&diagnose(&network.all(), connect), Cause::FirewallDrop);
+    assert_eq!(loss(&report, Cause::PATH_LOSS).place.to, Some(service.to_string()));
+    loss(&diagnose(&network.all(), connect), Cause::FIREWALL_DROP);
 }
 
 #[test]
@@ -54,5 +54,5 @@ fn a_clients_unanswered_data_is_loss_but_not_its_fin_nor_a_servers_last_words() 
         };
         wait_until("the request has timed out twice", is_stalled).unwrap();
     });
-    assert_eq!(loss(&report, Cause::PathLoss).place.to, Some(network.service().to_string()));
+    assert_eq!(loss(&report, Cause::PATH_LOSS).place.to, Some(network.service().to_string()));
 }

@@ -6,40 +6,40 @@ use serde::Serialize;
 
 use super::source;
 use crate::model::Recording;
-use crate::report::Cause::{self, *};
+use crate::report::Cause;
 use crate::text::list;
 use crate::view::View;
 
 /// For a cause: the functions that decide on its drops, and the names that their tests turn on.
 #[rustfmt::skip]
 const CODE: &[(Cause, &str, &str)] = &[
-    (SoftnetBacklogFull, "enqueue_to_backlog process_backlog", "netdev_max_backlog max_backlog input_pkt_queue"),
-    (QdiscDrop, "__dev_xmit_skb __dev_queue_xmit", "qdisc_drop to_free tx_queue_len"),
-    (BpfProgramDrop, "sch_handle_ingress sch_handle_egress do_xdp_generic", "XDP_DROP TC_ACT_SHOT"),
-    (TapQueueFull, "tun_net_xmit tap_handle_frame", "ptr_ring_produce tx_ring tx_queue_len"),
-    (TapPhantomFull, "tap_handle_frame tun_net_xmit", "__ptr_ring_full __skb_array_full ptr_ring_produce"),
-    (BridgeDrop, "br_handle_frame_finish br_handle_frame br_forward", "BR_STATE_FORWARDING should_deliver"),
-    (OvsUpcallLost, "ovs_dp_upcall queue_userspace_packet", "n_lost"),
-    (OvsFlowDrop, "ovs_dp_process_packet do_execute_actions", "ovs_kfree_skb_reason"),
-    (TunnelGroMerge, "udp_gro_receive udp_gro_complete __skb_udp_tunnel_segment geneve_gro_receive vxlan_gro_receive", "encap_mark SKB_GSO_UDP_TUNNEL_CSUM skb_gro_network_offset"),
-    (TunnelChecksumOffload, "udp_set_csum udp_tunnel_xmit_skb udp_manip_pkt", "CHECKSUM_PARTIAL lco_csum"),
-    (MtuExceeded, "ip_forward ip_exceeds_mtu ip6_forward __dev_forward_skb2", "is_skb_forwardable skb_gso_validate_network_len"),
-    (NoRoute, "ip_route_input_slow ip_error ip6_pkt_drop", "RTN_UNREACHABLE"),
-    (TtlExceeded, "ip_forward ip6_forward", "ttl hop_limit"),
-    (RpFilter, "fib_validate_source __fib_validate_source", "IN_DEV_RPFILTER"),
-    (BadChecksum, "udp4_csum_init __skb_checksum_complete", "ip_summed csum_valid"),
-    (IpReassemblyFailure, "ip_defrag ip_frag_queue ip_expire ip6_frag_queue", "high_thresh max_dist"),
-    (NeighbourUnresolved, "__neigh_event_send neigh_invalidate neigh_timer_handler", "arp_queue"),
-    (NeighbourTableOverflow, "neigh_alloc neigh_forced_gc", "gc_thresh3 gc_entries"),
-    (FirewallDrop, "nft_do_chain ipt_do_table nf_hook_slow", "NF_DROP"),
-    (ConntrackTableFull, "__nf_conntrack_alloc early_drop gc_worker", "nf_conntrack_max"),
-    (ConntrackInsertRace, "__nf_conntrack_confirm nf_ct_resolve_clash", "insert_failed chaintoolong"),
-    (NatPortExhaustion, "nf_nat_l4proto_unique_tuple get_unique_tuple", "nf_nat_used_tuple"),
-    (UdpRcvbufOverflow, "__udp_enqueue_schedule_skb __udp_queue_rcv_skb", "sk_rcvbuf sk_rmem_alloc sysctl_rmem_max truesize"),
-    (UdpNoListener, "__udp4_lib_lookup __udp4_lib_rcv __udp6_lib_rcv", "udp_table"),
-    (TcpRcvbufOverflow, "tcp_try_rmem_schedule tcp_add_backlog tcp_prune_queue", "sk_rcvbuf sk_rmem_alloc scaling_ratio"),
-    (ListenQueueOverflow, "tcp_conn_request tcp_v4_syn_recv_sock", "sk_acceptq_is_full sk_max_ack_backlog"),
-    (TcpMemoryPressure, "__sk_mem_raise_allocated tcp_try_rmem_schedule", "sysctl_tcp_mem sk_memory_allocated"),
+    (Cause::SOFTNET_BACKLOG_FULL, "enqueue_to_backlog process_backlog", "netdev_max_backlog max_backlog input_pkt_queue"),
+    (Cause::QDISC_DROP, "__dev_xmit_skb __dev_queue_xmit", "qdisc_drop to_free tx_queue_len"),
+    (Cause::BPF_PROGRAM_DROP, "sch_handle_ingress sch_handle_egress do_xdp_generic", "XDP_DROP TC_ACT_SHOT"),
+    (Cause::TAP_QUEUE_FULL, "tun_net_xmit tap_handle_frame", "ptr_ring_produce tx_ring tx_queue_len"),
+    (Cause::TAP_PHANTOM_FULL, "tap_handle_frame tun_net_xmit", "__ptr_ring_full __skb_array_full ptr_ring_produce"),
+    (Cause::BRIDGE_DROP, "br_handle_frame_finish br_handle_frame br_forward", "BR_STATE_FORWARDING should_deliver"),
+    (Cause::OVS_UPCALL_LOST, "ovs_dp_upcall queue_userspace_packet", "n_lost"),
+    (Cause::OVS_FLOW_DROP, "ovs_dp_process_packet do_execute_actions", "ovs_kfree_skb_reason"),
+    (Cause::TUNNEL_GRO_MERGE, "udp_gro_receive udp_gro_complete __skb_udp_tunnel_segment geneve_gro_receive vxlan_gro_receive", "encap_mark SKB_GSO_UDP_TUNNEL_CSUM skb_gro_network_offset"),
+    (Cause::TUNNEL_CHECKSUM_OFFLOAD, "udp_set_csum udp_tunnel_xmit_skb udp_manip_pkt", "CHECKSUM_PARTIAL lco_csum"),
+    (Cause::MTU_EXCEEDED, "ip_forward ip_exceeds_mtu ip6_forward __dev_forward_skb2", "is_skb_forwardable skb_gso_validate_network_len"),
+    (Cause::NO_ROUTE, "ip_route_input_slow ip_error ip6_pkt_drop", "RTN_UNREACHABLE"),
+    (Cause::TTL_EXCEEDED, "ip_forward ip6_forward", "ttl hop_limit"),
+    (Cause::RP_FILTER, "fib_validate_source __fib_validate_source", "IN_DEV_RPFILTER"),
+    (Cause::BAD_CHECKSUM, "udp4_csum_init __skb_checksum_complete", "ip_summed csum_valid"),
+    (Cause::IP_REASSEMBLY_FAILURE, "ip_defrag ip_frag_queue ip_expire ip6_frag_queue", "high_thresh max_dist"),
+    (Cause::NEIGHBOUR_UNRESOLVED, "__neigh_event_send neigh_invalidate neigh_timer_handler", "arp_queue"),
+    (Cause::NEIGHBOUR_TABLE_OVERFLOW, "neigh_alloc neigh_forced_gc", "gc_thresh3 gc_entries"),
+    (Cause::FIREWALL_DROP, "nft_do_chain ipt_do_table nf_hook_slow", "NF_DROP"),
+    (Cause::CONNTRACK_TABLE_FULL, "__nf_conntrack_alloc early_drop gc_worker", "nf_conntrack_max"),
+    (Cause::CONNTRACK_INSERT_RACE, "__nf_conntrack_confirm nf_ct_resolve_clash", "insert_failed chaintoolong"),
+    (Cause::NAT_PORT_EXHAUSTION, "nf_nat_l4proto_unique_tuple get_unique_tuple", "nf_nat_used_tuple"),
+    (Cause::UDP_RCVBUF_OVERFLOW, "__udp_enqueue_schedule_skb __udp_queue_rcv_skb", "sk_rcvbuf sk_rmem_alloc sysctl_rmem_max truesize"),
+    (Cause::UDP_NO_LISTENER, "__udp4_lib_lookup __udp4_lib_rcv __udp6_lib_rcv", "udp_table"),
+    (Cause::TCP_RCVBUF_OVERFLOW, "tcp_try_rmem_schedule tcp_add_backlog tcp_prune_queue", "sk_rcvbuf sk_rmem_alloc scaling_ratio"),
+    (Cause::LISTEN_QUEUE_OVERFLOW, "tcp_conn_request tcp_v4_syn_recv_sock", "sk_acceptq_is_full sk_max_ack_backlog"),
+    (Cause::TCP_MEMORY_PRESSURE, "__sk_mem_raise_allocated tcp_try_rmem_schedule", "sysctl_tcp_mem sk_memory_allocated"),
 ];
 
 /// Inline functions and the core of the stack matter to every drop.

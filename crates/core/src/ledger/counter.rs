@@ -49,6 +49,18 @@ impl Counter {
         }
     }
 
+    /// As its group of counters lists it. A driver has names of its own for XDP's.
+    pub fn name(self) -> Option<&'static str> {
+        match self {
+            Counter::Protocol(name)
+            | Counter::Conntrack(name)
+            | Counter::Ovs(name)
+            | Counter::Link(name) => Some(name),
+            Counter::Qdisc | Counter::Filters => Some("drops"),
+            Counter::Xdp => None,
+        }
+    }
+
     pub fn label(self, view: &View, spot: Spot) -> String {
         let device = view.device_name(spot).unwrap_or_default();
         match self {

@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use crate::model::{DropSite, Example};
-use crate::report::Evidence;
 use crate::text::{count, list};
-use crate::view::{Change, Course, Spot, TracedDrops, View};
+use crate::view::{Change, Course, Evidence, Spot, TracedDrops, View};
 
 pub const TRACE_ORIGIN: &str = "trace: kfree_skb";
 

@@ -1,22 +1,23 @@
 //! Joins counters and trace so that each lost packet is counted once.
 //!
 //! A rule *claims* traced drops and counters by its [`Signature`], then *books* a finding. Booking
-//! debits every other counter that the same packets moved (`tables::overlaps`). Whatever is left
+//! debits every other counter that the same packets moved (its [`Overlaps`]). Whatever is left
 //! when all rules have run belongs to the last two: `other-kernel-drop` and `unexplained-drop`.
 
 mod counter;
 mod loss;
-mod site;
+pub mod overlaps;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 
 pub use counter::{Counter, holds_filters};
 pub use loss::{Loss, TRACE_ORIGIN, describe};
-pub use site::Site;
 
-use crate::report::{Accounting, Cause, Confidence, Finding, Report, SetAside};
-use crate::tables::overlaps::{self, Overlap, Reach};
+use self::overlaps::{Overlap, Overlaps, Reach};
+use crate::finding::{Confidence, Finding};
+use crate::model::Cause;
+use crate::tables::Site;
 use crate::view::{Spot, TracedDrops, View};
 
 pub fn warn_of_total(finding: &mut Finding) {
@@ -46,6 +47,7 @@ impl Signature {
 
 pub struct Ledger<'a> {
     view: &'a View<'a>,
+    overlaps_of: fn(Cause) -> Overlaps,
     /// Traced drops that nobody has claimed yet, by namespace.
     unclaimed: Vec<Vec<TracedDrops<'a>>>,
     /// By namespace, the devices with drops or errors: all, and the stacked ones. Most have none,
@@ -60,7 +62,7 @@ pub struct Ledger<'a> {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(view: &'a View<'a>) -> Self {
+    pub fn new(view: &'a View<'a>, overlaps_of: fn(Cause) -> Overlaps) -> Self {
         let mut unclaimed = vec![Vec::new(); view.namespaces.len()];
         for drops in &view.drops {
             unclaimed[drops.spot.netns].push(drops.clone());
@@ -80,6 +82,7 @@ impl<'a> Ledger<'a> {
         let mut ledger = Self {
             dropping: view.namespace_spots().map(dropping).collect(),
             view,
+            overlaps_of,
             unclaimed,
             debits: HashMap::new(),
             findings: Vec::new(),
@@ -219,7 +222,7 @@ impl<'a> Ledger<'a> {
 
     /// Opens the finding for a loss, with its place and evidence, and debits what overlaps with it.
     pub fn book(&mut self, cause: Cause, loss: &Loss<'a>) -> &mut Finding {
-        self.settle(loss.spot, loss.packets, overlaps::of(cause));
+        self.settle(loss.spot, loss.packets, (self.overlaps_of)(cause));
         let confidence = if loss.proven { Confidence::Confirmed } else { Confidence::Likely };
         if loss.is_total() {
             self.totals.insert(self.findings.len(), loss.spot);
@@ -251,13 +254,8 @@ impl<'a> Ledger<'a> {
     }
 
     /// Debits the counters that `packets` lost at `spot` moved as well.
-    pub fn settle(
-        &mut self,
-        spot: Spot,
-        packets: u64,
-        overlaps: impl IntoIterator<Item = &'static Overlap>,
-    ) {
-        for Overlap(reach, counters) in overlaps {
+    pub fn settle(&mut self, spot: Spot, packets: u64, overlaps: Overlaps) {
+        for Overlap(reach, counters) in overlaps.iter().copied().flatten() {
             let mut left = packets;
             for &counter in *counters {
                 for other in self.within(*reach, spot, counter) {
@@ -310,18 +308,9 @@ impl<'a> Ledger<'a> {
         self.findings.iter().any(|finding| finding.cause == cause)
     }
 
-    pub fn close(self) -> Report {
-        let set_aside = self
-            .set_aside
-            .into_iter()
-            .map(|(what, packets)| SetAside { what: what.to_owned(), packets });
-        let accounting = Accounting { set_aside: set_aside.collect(), ..Accounting::default() };
-        Report {
-            findings: self.findings,
-            notes: self.notes,
-            accounting: Some(accounting),
-            ..Report::default()
-        }
+    /// The findings, the notes, and the buffers that healthy traffic freed.
+    pub fn close(self) -> (Vec<Finding>, Vec<String>, BTreeMap<&'static str, u64>) {
+        (self.findings, self.notes, self.set_aside)
     }
 }
 

@@ -75,7 +75,7 @@ impl Counters {
             return Counters::default();
         }
         let rises = self.values.iter().filter_map(|(name, &now)| {
-            let rise = crate::view::step(before.get(name)?, now);
+            let rise = step(before.get(name)?, now);
             (rise > 0).then(|| (name.clone(), rise))
         });
         Counters { values: rises.collect(), ..Counters::default() }
@@ -102,5 +102,21 @@ impl Counters {
     pub fn retain(&mut self, mut keep: impl FnMut(&str, u64) -> bool) {
         self.values.retain(|name, value| keep(name, *value));
         self.origins.retain(|name, _| self.values.contains_key(name));
+    }
+}
+
+/// How far a counter moved between two readings.
+pub fn step(before: u64, after: u64) -> u64 {
+    const WRAP: u64 = 1 << 32;
+    // A larger jump across the top is more likely a reset, and would invent billions of drops.
+    const LARGEST_WRAPPED_STEP: u64 = WRAP / 16;
+    match after.checked_sub(before) {
+        Some(rise) => rise,
+        None if before < WRAP && after + WRAP - before <= LARGEST_WRAPPED_STEP => {
+            after + WRAP - before
+        }
+        // Sums over queues or CPUs slip back a little when one of them goes away.
+        None if after > before / 2 => 0,
+        None => after,
     }
 }

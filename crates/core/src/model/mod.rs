@@ -10,10 +10,12 @@ macro_rules! learn_fields {
     };
 }
 
+mod cause;
 mod census;
 mod counters;
 mod device;
 mod firewall;
+mod groups;
 mod host;
 mod machine;
 mod measurement;
@@ -24,10 +26,12 @@ mod socket;
 mod thin;
 mod trace;
 
+pub use cause::*;
 pub use census::*;
 pub use counters::*;
 pub use device::*;
 pub use firewall::*;
+pub use groups::*;
 pub use host::*;
 pub use machine::*;
 pub use measurement::*;

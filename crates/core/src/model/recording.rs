@@ -3,11 +3,11 @@
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::Cause;
 use super::{
     Counters, Firewall, Host, Machine, Measurement, Namespace, NeighbourTable, Origin, Resent,
     Settings, SoftnetCpu, Tally, Tracing,
 };
-use crate::report::Unchecked;
 
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -79,4 +79,20 @@ pub struct LogLine {
     /// The message alone, without timestamp or host name.
     pub text: String,
     pub origin: Origin,
+}
+
+/// Something that could not be looked at, and how to get it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unchecked {
+    pub what: String,
+    pub needs: String,
+    /// The causes that would go unseen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub causes: Vec<Cause>,
+}
+
+impl Unchecked {
+    pub fn new(what: impl Into<String>, needs: impl Into<String>) -> Self {
+        Self { what: what.into(), needs: needs.into(), causes: Vec::new() }
+    }
 }

@@ -72,13 +72,12 @@ fn moved(now: &Counters, before: &Counters) -> Counters {
 
 fn thin_namespace(sightings @ [before, now, _]: [&Namespace; 3]) -> Option<Namespace> {
     let sockets = sightings.map(|namespace| &namespace.sockets[..]);
-    let thin = Namespace {
+    let mut thin = Namespace {
         devices: thin_list(
             sightings.map(|namespace| &namespace.devices[..]),
             |device| device.ifindex,
             thin_device,
         ),
-        protocols: moved(&now.protocols, &before.protocols),
         sockets: thin_list(
             sockets,
             |socket| (socket.inode, socket.local, socket.remote),
@@ -87,20 +86,24 @@ fn thin_namespace(sightings @ [before, now, _]: [&Namespace; 3]) -> Option<Names
             },
         ),
         conntrack: unless_equal(&now.conntrack, &before.conntrack),
-        ovs: moved(&now.ovs, &before.ovs),
         unresolved: unless_equal(&now.unresolved, &before.unresolved),
         sysctls: unless_equal(&now.sysctls, &before.sysctls),
         name: now.name.clone(),
         path: now.path.clone(),
         process: now.process.clone(),
         container: now.container.clone(),
-        ..*now
+        id: now.id,
+        cookie: now.cookie,
+        is_host: now.is_host,
+        ..Namespace::default()
     };
+    for ((_, group), (now, before)) in thin.named_groups().zip(now.groups().zip(before.groups())) {
+        *group = moved(now, before);
+    }
     let is_empty = thin.devices.is_empty()
-        && thin.protocols.is_empty()
+        && thin.groups().all(Counters::is_empty)
         && thin.sockets.is_empty()
         && thin.conntrack.is_none()
-        && thin.ovs.is_empty()
         && thin.unresolved.is_empty()
         && thin.sysctls.is_empty();
     (!is_empty).then_some(thin)
@@ -110,19 +113,15 @@ fn thin_device([before, now, _]: [&Device; 3]) -> Option<Device> {
     let qdisc_drops = |device: &Device| {
         device.qdiscs.iter().map(|qdisc| qdisc.stats.get("drops")).collect::<Vec<_>>()
     };
-    let stats = moved(&now.stats, &before.stats);
-    let driver_stats = moved(&now.driver_stats, &before.driver_stats);
-    let queue_stats = moved(&now.queue_stats, &before.queue_stats);
-    let is_same = stats.is_empty()
-        && driver_stats.is_empty()
-        && queue_stats.is_empty()
+    let groups: Vec<_> =
+        now.groups().zip(before.groups()).map(|(now, before)| moved(now, before)).collect();
+    let is_same = groups.iter().all(Counters::is_empty)
         && qdisc_drops(now) == qdisc_drops(before)
         && now.holder == before.holder;
-    (!is_same).then(|| Device {
-        stats,
-        driver_stats,
-        queue_stats,
-        offloads: unless_equal(&now.offloads, &before.offloads),
-        ..now.clone()
+    (!is_same).then(|| {
+        let mut thin =
+            Device { offloads: unless_equal(&now.offloads, &before.offloads), ..now.clone() };
+        thin.named_groups().zip(groups).for_each(|((_, group), moved)| *group = moved);
+        thin
     })
 }

@@ -9,7 +9,7 @@ use crate::report::Cause;
 use crate::text::shell_word;
 use crate::view::{Spot, View};
 
-const CAUSE: Cause = Cause::TapQueueFull;
+const CAUSE: Cause = Cause::TAP_QUEUE_FULL;
 const PERFORMANCE: &str = "performance";
 
 pub(super) fn plan(plan: &mut Plan, view: &View, machine: &Machine, readers: &[Reader]) {

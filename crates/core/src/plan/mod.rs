@@ -5,41 +5,24 @@ mod export;
 mod journal;
 mod layout;
 mod planner;
-mod setting;
 mod steering;
 mod stored;
-mod sysctl;
 #[cfg(test)]
 mod tests;
-mod value;
 mod verify;
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::setting::{Channel, DeviceKnob, Fix, Knob, ProcessId, Setting, Sysctl, Value};
 pub use export::{Export, Snippet, export};
 pub use journal::{Entry, Journal, Purpose};
 pub use planner::plan;
-pub use setting::{Channel, DeviceKnob, Knob, ProcessId, Setting};
 pub use stored::FileError;
-pub use sysctl::Sysctl;
-pub use value::Value;
 pub use verify::{Measured, Proof};
 
 use crate::report::Cause;
-use crate::view::Spot;
-
-/// The part of a remedy that a plan can carry out.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Fix {
-    /// Unset for a host-wide setting.
-    pub(crate) spot: Option<Spot>,
-    pub(crate) knob: Knob,
-    pub(crate) new: Value,
-    /// The text of the remedy.
-    pub(crate) why: String,
-}
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

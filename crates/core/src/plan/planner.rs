@@ -112,7 +112,7 @@ fn recorded(view: &View, spot: Spot, knob: &Knob) -> Option<Value> {
 
 /// The reader of a full tap, if better CPUs would help it.
 fn short_of_cpu(view: &View, finding: &Finding) -> Option<Reader> {
-    let spot = spot_of(view, finding).filter(|_| finding.cause == Cause::TapQueueFull)?;
+    let spot = spot_of(view, finding).filter(|_| finding.cause == Cause::TAP_QUEUE_FULL)?;
     let task = view.reader(spot)?;
     let competitors = match view.reader_verdict(spot) {
         ReaderVerdict::Starved { competitors, .. } => competitors,

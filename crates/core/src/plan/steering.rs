@@ -28,7 +28,7 @@ pub(super) fn plan(
     let overloads = findings.iter().filter(|finding| {
         matches!(
             finding.cause,
-            Cause::NicRingOverflow | Cause::SoftnetBacklogFull | Cause::TapQueueFull
+            Cause::NIC_RING_OVERFLOW | Cause::SOFTNET_BACKLOG_FULL | Cause::TAP_QUEUE_FULL
         )
     });
     let overloads: BTreeMap<Spot, Cause> =
@@ -39,7 +39,7 @@ pub(super) fn plan(
         let Some(netns) = netns_of(view, spot) else { continue };
         let received = device.stats.or_zero("rx_packets") as f64;
         let is_busy = view.seconds().is_some_and(|s| received / s >= BUSY_PACKETS_PER_SECOND);
-        let usual = if is_guest { Cause::TapQueueFull } else { Cause::NicRingOverflow };
+        let usual = if is_guest { Cause::TAP_QUEUE_FULL } else { Cause::NIC_RING_OVERFLOW };
         let wanted = (spread || is_guest && is_busy).then_some(usual);
         let is_hardware = device.facts.kind.is_none() && device.facts.up != Some(false);
         let Some(cause) = overloads.get(&spot).copied().or(wanted).filter(|_| is_hardware) else {

@@ -118,12 +118,12 @@ impl Redactor {
 
     fn at_word(&mut self, text: &str) -> Option<(usize, String)> {
         // On a host called `firewall`, `firewall-drop` is still a cause.
-        let is_cause = |name: &&str| {
-            let rest = text.strip_prefix(name);
+        let is_cause = |cause: &Cause| {
+            let rest = text.strip_prefix(cause.name());
             rest.is_some_and(|rest| !rest.starts_with(|c: char| c.is_alphanumeric() || c == '-'))
         };
-        if let Some(cause) = Cause::ALL.iter().map(|cause| cause.name()).find(is_cause) {
-            return Some((cause.len(), cause.to_owned()));
+        if let Some(cause) = Cause::all().find(is_cause) {
+            return Some((cause.name().len(), cause.to_string()));
         }
         self.addresses.at_word(text).or_else(|| self.names.at_word(text))
     }

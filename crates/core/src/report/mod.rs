@@ -1,15 +1,24 @@
 //! The answer that every command gives, in the shape of its `--json` output.
 
-mod cause;
-mod finding;
+mod diagnose;
+mod guest;
+mod known_bugs;
+mod merged;
+mod totals;
+mod unchecked;
 
 use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-pub use cause::*;
-pub use finding::*;
+#[cfg(test)]
+pub(crate) use diagnose::diagnose_with;
+pub use diagnose::{diagnose, diagnose_all};
+
+pub use crate::finding::*;
+pub use crate::model::{Cause, Unchecked};
+pub use crate::view::{Direction, Evidence, Place, Stage};
 
 pub const SCHEMA: u32 = 1;
 
@@ -28,22 +37,6 @@ pub struct Report {
     /// What was assumed about the input, and other remarks on the report as a whole.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
-}
-
-/// Something that could not be looked at, and how to get it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Unchecked {
-    pub what: String,
-    pub needs: String,
-    /// The causes that would go unseen.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub causes: Vec<Cause>,
-}
-
-impl Unchecked {
-    pub fn new(what: impl Into<String>, needs: impl Into<String>) -> Self {
-        Self { what: what.into(), needs: needs.into(), causes: Vec::new() }
-    }
 }
 
 /// What a report on one host looked at.
@@ -123,11 +116,13 @@ impl Report {
             );
         }
         // What one host measured end to end, another may have counted as its own drops.
-        if all.losses().any(|finding| finding.cause != Cause::PathLoss && finding.packets.is_some())
+        if all
+            .losses()
+            .any(|finding| finding.cause != Cause::PATH_LOSS && finding.packets.is_some())
         {
             all.findings
                 .iter_mut()
-                .filter(|finding| finding.cause == Cause::PathLoss)
+                .filter(|finding| finding.cause == Cause::PATH_LOSS)
                 .for_each(|finding| finding.packets = None);
         }
         all.rank();
@@ -168,7 +163,7 @@ impl Report {
         });
         let sum = |unexplained: bool| {
             self.losses()
-                .filter(|finding| (finding.cause == Cause::UnexplainedDrop) == unexplained)
+                .filter(|finding| (finding.cause == Cause::UNEXPLAINED_DROP) == unexplained)
                 .filter_map(|finding| finding.packets)
                 .fold(0, u64::saturating_add)
         };

@@ -1,7 +1,7 @@
 //! Drops that healthy traffic causes. Rules run first, so this only sees what none of them claimed.
 
+use super::Site;
 use super::sent_frees;
-use crate::ledger::Site;
 use crate::model::{
     Audience, DropSite, ETHERTYPE_ARP, IP_PROTOCOL_ICMP, IP_PROTOCOL_ICMPV6, IP_PROTOCOL_TCP,
 };

@@ -1,10 +1,10 @@
 //! Facts about kernels and drivers, kept as data.
 
-pub mod bugs;
 pub(crate) mod drivers;
 pub mod healthy;
 pub mod kernel;
-pub(crate) mod overlaps;
 mod sent_frees;
+mod site;
 
 pub use drivers::bears_on_loss;
+pub use site::Site;

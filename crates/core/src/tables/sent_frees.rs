@@ -2,7 +2,7 @@
 //!
 //! What such a driver really drops, it counts in the device's statistics, which the rules read.
 
-use crate::ledger::Site;
+use super::Site;
 use crate::model::DropSite;
 
 /// Each driver's function, and the callers that a compiler may fold it into.
@@ -62,9 +62,9 @@ pub fn explain(site: &DropSite) -> Option<&'static str> {
 
 #[cfg(test)]
 mod tests {
+    use crate::causes::tests::scene::Scene;
     use crate::diagnose;
     use crate::report::Cause;
-    use crate::rules::scene::Scene;
 
     fn losses(scene: Scene) -> Vec<(Cause, Option<u64>)> {
         diagnose(&scene.build()).losses().map(|finding| (finding.cause, finding.packets)).collect()
@@ -77,7 +77,7 @@ mod tests {
             assert_eq!(losses(sent()), [], "{function}");
             assert_eq!(
                 losses(sent().link("tx_dropped", 70)),
-                [(Cause::UnexplainedDrop, Some(70))],
+                [(Cause::UNEXPLAINED_DROP, Some(70))],
                 "{function}"
             );
         }
@@ -86,6 +86,6 @@ mod tests {
     #[test]
     fn a_packet_that_the_driver_refused_is_loss() {
         let refused = Scene::traced().device("eth0", None).drops("", "vmxnet3_tq_xmit", 9);
-        assert_eq!(losses(refused), [(Cause::OtherKernelDrop, Some(9))]);
+        assert_eq!(losses(refused), [(Cause::OTHER_KERNEL_DROP, Some(9))]);
     }
 }

@@ -143,8 +143,9 @@ impl<'a> Builder<'a> {
         view.label = label(namespace, self.live);
         view.container = namespace.container.as_deref().or(view.container);
         view.sysctls.extend(namespace.sysctls.clone());
-        view.protocols.read(&namespace.protocols, first);
-        view.ovs.read(&namespace.ovs, first);
+        for (changes, counters) in view.counters.iter_mut().zip(namespace.groups()) {
+            changes.read(counters, first);
+        }
         if let Some(conntrack) = &namespace.conntrack {
             view.conntrack.read(&conntrack.stats, first);
             view.peak_conntrack_entries = view.peak_conntrack_entries.max(conntrack.entries);
@@ -178,9 +179,9 @@ impl<'a> Builder<'a> {
         let (first, first_of_qdisc) = (self.first_reading(is_new), self.first_reading(!is_first));
         let view = &mut self.namespaces[netns].devices[index];
         view.facts.learn(device);
-        view.stats.read(&device.stats, first);
-        view.driver_stats.read(&device.driver_stats, first);
-        view.queue_stats.read(&device.queue_stats, first);
+        for (changes, counters) in view.counters.iter_mut().zip(device.groups()) {
+            changes.read(counters, first);
+        }
         for qdisc in &device.qdiscs {
             let known = find_or_add(
                 &mut view.qdiscs,

@@ -2,9 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use crate::model::Counters;
-use crate::report::Evidence;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Counters, step};
 use crate::text::number;
+
+/// A fact, and where it was read.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Evidence {
+    pub text: String,
+    pub origin: String,
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Amount {
@@ -79,22 +87,6 @@ impl<'a> Change<'a> {
             Amount::Total(value) => format!("{label} stands at {}", number(value)),
         };
         Evidence { text: text.trim_start().to_owned(), origin: self.origin.to_owned() }
-    }
-}
-
-/// How far a counter moved between two readings.
-pub fn step(before: u64, after: u64) -> u64 {
-    const WRAP: u64 = 1 << 32;
-    // A larger jump across the top is more likely a reset, and would invent billions of drops.
-    const LARGEST_WRAPPED_STEP: u64 = WRAP / 16;
-    match after.checked_sub(before) {
-        Some(rise) => rise,
-        None if before < WRAP && after + WRAP - before <= LARGEST_WRAPPED_STEP => {
-            after + WRAP - before
-        }
-        // Sums over queues or CPUs slip back a little when one of them goes away.
-        None if after > before / 2 => 0,
-        None => after,
     }
 }
 

@@ -9,15 +9,17 @@ mod reader;
 mod topology;
 
 use std::net::IpAddr;
+use std::ops::Deref;
 
-pub use change::{Amount, Change, Changes, step};
+pub use change::{Amount, Change, Changes, Evidence};
 pub use contention::Competitor;
+pub use place::{Direction, Place};
 pub use reader::ReaderVerdict;
-pub use topology::Course;
+pub use topology::{Course, Stage};
 
 use crate::model::{
-    Census, Device, DropSite, Example, LogLine, Namespace, Qdisc, Recording, RingDrops, Settings,
-    Socket, Source,
+    Census, Device, DeviceGroups, DropSite, Example, LogLine, Namespace, NamespaceGroups, Qdisc,
+    Recording, RingDrops, Settings, Socket, Source,
 };
 
 #[derive(Debug)]
@@ -40,10 +42,9 @@ pub struct NamespaceView<'a> {
     pub label: Option<String>,
     pub container: Option<&'a str>,
     pub devices: Vec<DeviceView<'a>>,
-    pub protocols: Changes<'a>,
+    counters: NamespaceGroups<Changes<'a>>,
     pub sockets: Vec<SocketView<'a>>,
     pub conntrack: Changes<'a>,
-    pub ovs: Changes<'a>,
     pub peak_conntrack_entries: Option<u64>,
     /// The latest that was taken.
     pub census: Option<&'a Census>,
@@ -55,9 +56,7 @@ pub struct NamespaceView<'a> {
 pub struct DeviceView<'a> {
     /// The latest known value of each fact. Its counters and qdiscs are empty: see below.
     pub facts: Device,
-    pub stats: Changes<'a>,
-    pub driver_stats: Changes<'a>,
-    pub queue_stats: Changes<'a>,
+    counters: DeviceGroups<Changes<'a>>,
     pub qdiscs: Vec<QdiscView<'a>>,
     pub master: Option<Spot>,
     /// The veth peer, or the device below.
@@ -148,6 +147,21 @@ impl<'a> View<'a> {
         Some(last.time_us?.checked_sub(first.time_us?)? as f64 / 1e6)
     }
 
+    /// Counters are not read at the same instant, so under steady loss they differ by this much.
+    pub fn skew(&self, explained: u64) -> u64 {
+        let snapshots = &self.recording.snapshots;
+        let reading_us: u64 = snapshots
+            .first()
+            .into_iter()
+            .chain(snapshots.last())
+            .map(|snapshot| snapshot.took_us)
+            .fold(0, u64::saturating_add);
+        let share = self
+            .seconds()
+            .map_or(0.0, |seconds| (2.0 * reading_us as f64 / 1e6 / seconds).min(0.1));
+        (explained as f64 * share).ceil() as u64
+    }
+
     /// The place of what belongs to the host as a whole, or to no known namespace.
     pub fn nowhere(&self) -> Spot {
         Spot { netns: self.namespaces.len() - 1, device: None }
@@ -201,5 +215,21 @@ impl<'a> View<'a> {
 impl DeviceView<'_> {
     pub fn is_kind(&self, kind: &str) -> bool {
         self.facts.kind.as_deref() == Some(kind)
+    }
+}
+
+impl<'a> Deref for NamespaceView<'a> {
+    type Target = NamespaceGroups<Changes<'a>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.counters
+    }
+}
+
+impl<'a> Deref for DeviceView<'a> {
+    type Target = DeviceGroups<Changes<'a>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.counters
     }
 }

@@ -1,8 +1,37 @@
 //! How a spot is named in findings, and how a command reaches it.
 
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
 use super::{Spot, View};
-use crate::report::Place;
 use crate::text::shell_word;
+
+#[skip_serializing_none]
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Place {
+    pub host: Option<String>,
+    pub netns: Option<String>,
+    pub device: Option<String>,
+    pub direction: Option<Direction>,
+    pub socket: Option<String>,
+    /// The process that owns the full queue, not the sender.
+    pub pid: Option<u32>,
+    pub process: Option<String>,
+    pub container: Option<String>,
+    pub vm: Option<String>,
+    pub rule: Option<String>,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    pub site: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Ingress,
+    Egress,
+}
 
 impl View<'_> {
     pub fn place(&self, spot: Spot) -> Place {

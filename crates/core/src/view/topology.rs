@@ -1,13 +1,32 @@
 //! The way that dropped packets took through a host's devices. What is not known is left out.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Spot, TracedDrops, View};
 use crate::model::Way;
-use crate::report::Stage;
 
 /// Real stacks are a few devices deep; the limit also ends loops in damaged input.
 const DEEPEST_STACK: usize = 6;
 /// Devices that receive only through the device that they are linked to.
 const FED_BY_LINK: &[&str] = &["veth", "vlan", "macvlan", "macvtap", "ipvlan", "ipvtap"];
+
+/// One step of a packet's way.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stage {
+    pub name: String,
+    /// The packets were lost here.
+    pub losing: bool,
+}
+
+impl Stage {
+    pub fn passed(name: impl Into<String>) -> Self {
+        Self { name: name.into(), losing: false }
+    }
+
+    pub fn losing(name: impl Into<String>) -> Self {
+        Self { name: name.into(), losing: true }
+    }
+}
 
 /// Where packets were dropped, and what all of them tell about how they came there.
 #[derive(Debug, Clone, Copy)]

@@ -11,14 +11,15 @@ use crate::{Expected, Link, Port, craft, wait_until};
 /// A switch floods to both ports of an active-backup bond; the standby port ignores its copies.
 pub fn standby_port(site: &mut Site) -> Flows {
     let (bond, unused) = bond_with_unused_port(site, "active-backup num_grat_arp 0")?;
-    let expected = Expected::at_device(Cause::InactiveBondSlave, &unused.far).or_at(&bond);
+    let expected = Expected::at_device(Cause::INACTIVE_BOND_SLAVE, &unused.far).or_at(&bond);
     Ok(vec![flow(expected.harmless(), &bond, &unused, 45)?])
 }
 
 /// Without a partner, an 802.3ad bond keeps to its first port.
 pub fn port_without_lacp(site: &mut Site) -> Flows {
     let (bond, unused) = bond_with_unused_port(site, "802.3ad")?;
-    let expected = Expected::at_device(Cause::BondLacpDown, &unused.far).saying("no LACP partner");
+    let expected =
+        Expected::at_device(Cause::BOND_LACP_DOWN, &unused.far).saying("no LACP partner");
     Ok(vec![flow(expected, &bond, &unused, 55)?])
 }
 

@@ -23,7 +23,7 @@ fn datagrams(site: &mut Site, size: usize, checksum_at: usize, count: u64) -> Re
     let link = site.link(Family::V4)?;
     let packet = craft::udp(link.near.at(SERVICE), link.far.at(SERVICE), &vec![0x5a; size]);
     let send = mostly_spoilt(&link, packet, checksum_at, count)?;
-    Ok(Flow::new(Expected::behind(Cause::BadChecksum, &link.far), send, receiver(&link.far)?))
+    Ok(Flow::new(Expected::behind(Cause::BAD_CHECKSUM, &link.far), send, receiver(&link.far)?))
 }
 
 pub fn small_udp(site: &mut Site) -> Flows {
@@ -59,7 +59,7 @@ pub fn tcp(site: &mut Site) -> Flows {
     let spoilt = craft::spoil(syn, craft::TCP_CHECKSUM_AT);
     let send = craft::packets(&near, &far, 65, move |_| spoilt.clone())?;
     let receive = Box::new(move || tcp::accept_all(&listener));
-    Ok(vec![Flow::new(Expected::behind(Cause::BadChecksum, &far), send, receive)])
+    Ok(vec![Flow::new(Expected::behind(Cause::BAD_CHECKSUM, &far), send, receive)])
 }
 
 /// What a sender with broken tunnel offload puts on the wire: only the outer checksum is wrong.
@@ -83,8 +83,8 @@ pub fn vxlan(site: &mut Site) -> Flows {
     let outer =
         craft::udp(link.near.at(50_000), link.far.at(PORT), &[&NETWORK_42[..], &inner].concat());
     let send = mostly_spoilt(&link, outer, craft::UDP_CHECKSUM_AT, 220)?;
-    let expected = Expected::behind(Cause::TunnelChecksumOffload, &tunnel)
+    let expected = Expected::behind(Cause::TUNNEL_CHECKSUM_OFFLOAD, &tunnel)
         .or_at(&link.far)
-        .without_tracing_only(Cause::BadChecksum);
+        .without_tracing_only(Cause::BAD_CHECKSUM);
     Ok(vec![Flow::new(expected, send, receiver(&tunnel)?)])
 }

@@ -28,7 +28,8 @@ fn new_flows(from: &Port, to: SocketAddr, first: u64, count: u64) -> Result<u64>
 pub fn table_full(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     Conntrack::start(&far.netns)?.fill(Entries::Assured)?;
-    let (expected, receive) = (Expected::behind(Cause::ConntrackTableFull, &far), receiver(&far)?);
+    let (expected, receive) =
+        (Expected::behind(Cause::CONNTRACK_TABLE_FULL, &far), receiver(&far)?);
     Ok(vec![Flow::new(
         expected,
         Box::new(move || new_flows(&near, far.at(SERVICE), 0, 125)),
@@ -42,7 +43,8 @@ pub fn full_of_closed(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     let mut table = Conntrack::start(&far.netns)?;
     table.fill(Entries::Closed)?;
-    let (expected, receive) = (Expected::behind(Cause::ConntrackTableFull, &far), receiver(&far)?);
+    let (expected, receive) =
+        (Expected::behind(Cause::CONNTRACK_TABLE_FULL, &far), receiver(&far)?);
     // The kernel's collector evicts some closed entries from full tables. If that let the new
     // flows in, try again.
     let send = Box::new(move || {
@@ -66,7 +68,7 @@ pub fn eviction(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     let mut table = Conntrack::start(&far.netns)?;
     table.fill(Entries::Unanswered)?;
-    let expected = Expected::behind(Cause::ConntrackEviction, &far).harmless();
+    let expected = Expected::behind(Cause::CONNTRACK_EVICTION, &far).harmless();
     let receive = receiver(&far)?;
     // Once any namespace's table has refused a packet, the kernel's collector thins out all full
     // tables. If it got to this one first, the new flows evicted nothing: try again.
@@ -93,7 +95,7 @@ pub fn nat_ports(site: &mut Site) -> Flows {
         router_out.device, router_out.address
     ))?;
     router_out.netns.sysctl("net.netfilter.nf_conntrack_udp_timeout", 3600)?;
-    let expected = Expected::behind(Cause::NatPortExhaustion, &router_out).or_at(&router_in);
+    let expected = Expected::behind(Cause::NAT_PORT_EXHAUSTION, &router_out).or_at(&router_in);
     let receive = receiver(&server)?;
     let send = Box::new(move || new_flows(&client, server.at(SERVICE), 0, 100));
     Ok(vec![Flow::new(expected, send, receive)])
@@ -121,6 +123,6 @@ pub fn insert_race(site: &mut Site) -> Flows {
         queue.release(PACKETS)?;
         Ok(sent)
     });
-    let expected = Expected::behind(Cause::ConntrackInsertRace, &sink).or_at(&far);
+    let expected = Expected::behind(Cause::CONNTRACK_INSERT_RACE, &sink).or_at(&far);
     Ok(vec![Flow::new(expected, send, Box::new(move || traffic::drain(&tun)))])
 }

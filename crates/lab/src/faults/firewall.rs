@@ -90,7 +90,7 @@ pub fn several_rules(site: &mut Site) -> Flows {
 }
 
 fn blocked(Link { near, far }: &Link, port: u16, count: u64, rule: &str) -> Result<Flow> {
-    let expected = Expected::behind(Cause::FirewallDrop, far).by_rule(rule);
+    let expected = Expected::behind(Cause::FIREWALL_DROP, far).by_rule(rule);
     let socket = traffic::listen_udp(&far.netns, far.at(port))?;
     let send = datagrams(&near.netns, far.at(port), count, 100)?;
     Ok(Flow::new(expected, send, Box::new(move || traffic::drain(&socket))))

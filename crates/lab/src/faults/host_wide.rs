@@ -46,7 +46,7 @@ pub fn softnet_backlog(site: &mut Site) -> Flows {
     });
     let receive =
         Box::new(move || Ok(received.swap(0, Ordering::Relaxed) + traffic::drain(&listener)?));
-    Ok(vec![Flow::new(Expected::on_host(Cause::SoftnetBacklogFull), send, receive)])
+    Ok(vec![Flow::new(Expected::on_host(Cause::SOFTNET_BACKLOG_FULL), send, receive)])
 }
 
 /// One datagram to each of many addresses, all of which the server answers for.
@@ -75,7 +75,7 @@ pub fn neighbour_table(site: &mut Site) -> Flows {
         })?;
         Ok(NEIGHBOURS)
     });
-    let expected = Expected::on_host(Cause::NeighbourTableOverflow);
+    let expected = Expected::on_host(Cause::NEIGHBOUR_TABLE_OVERFLOW);
     Ok(vec![Flow::new(expected, send, Box::new(move || traffic::drain(&listener)))])
 }
 
@@ -92,7 +92,7 @@ pub fn tcp_memory(site: &mut Site) -> Flows {
     sockopt::set_socket_linger(&hog, Some(std::time::Duration::ZERO))?;
     site.keep(HostSetting::change("net.ipv4.tcp_mem", "64 128 256")?);
     site.keep((hog, listener, elsewhere));
-    let flow = peer.flood(site, stream, Cause::TcpMemoryPressure)?;
+    let flow = peer.flood(site, stream, Cause::TCP_MEMORY_PRESSURE)?;
     // The limit is the host's, so naming the socket that ran into it is optional.
-    Ok(vec![Flow { expected: Some(Expected::on_host(Cause::TcpMemoryPressure)), ..flow }])
+    Ok(vec![Flow { expected: Some(Expected::on_host(Cause::TCP_MEMORY_PRESSURE)), ..flow }])
 }

@@ -15,7 +15,7 @@ pub fn too_big(site: &mut Site, family: Family) -> Flows {
     let route = site.route(family)?;
     let narrow = &route.router_out;
     narrow.netns.ip(&format!("link set dev {} mtu 1300", narrow.device))?;
-    let expected = Expected::behind(Cause::MtuExceeded, narrow).or_at(&route.router_in);
+    let expected = Expected::behind(Cause::MTU_EXCEEDED, narrow).or_at(&route.router_in);
     // As if the router's ICMP were filtered: the sender keeps its size, and keeps DF set.
     routed(expected, &route, 120, 1400, |socket| match family {
         Family::V4 => sockopt::set_ip_mtu_discover(socket, Ipv4PathMtuDiscovery::PROBE),
@@ -25,7 +25,7 @@ pub fn too_big(site: &mut Site, family: Family) -> Flows {
 
 pub fn ttl(site: &mut Site, family: Family) -> Flows {
     let route = site.route(family)?;
-    let expected = Expected::behind(Cause::TtlExceeded, &route.router_in);
+    let expected = Expected::behind(Cause::TTL_EXCEEDED, &route.router_in);
     routed(expected, &route, 90, 100, |socket| match family {
         Family::V4 => sockopt::set_ip_ttl(socket, 1),
         Family::V6 => sockopt::set_ipv6_unicast_hops(socket, Some(1)),
@@ -37,7 +37,7 @@ pub fn no_route(site: &mut Site, family: Family) -> Flows {
     let exit = &route.router_out;
     let version = if family == Family::V6 { "-6" } else { "-4" };
     exit.netns.run(&format!("ip {version} route flush dev {}", exit.device))?;
-    routed(Expected::behind(Cause::NoRoute, &route.router_in), &route, 80, 100, |_| Ok(()))
+    routed(Expected::behind(Cause::NO_ROUTE, &route.router_in), &route, 80, 100, |_| Ok(()))
 }
 
 fn routed(
@@ -59,7 +59,7 @@ pub fn rp_filter(site: &mut Site) -> Flows {
     far.netns.sysctl(&format!("net.ipv4.conf.{}.rp_filter", far.device), 1)?;
     let socket = near.netns.enter(|| Ok(UdpSocket::bind(way_back.near.at(0))?))?;
     let send = datagrams_through(&near.netns, socket, far.at(SERVICE), 170, 100);
-    Ok(vec![Flow::new(Expected::behind(Cause::RpFilter, &far), send, receiver(&far)?)])
+    Ok(vec![Flow::new(Expected::behind(Cause::RP_FILTER, &far), send, receiver(&far)?)])
 }
 
 /// One fragment of each datagram, so that fragments and datagrams lost are the same number.
@@ -77,7 +77,7 @@ pub fn lone_fragments(site: &mut Site) -> Flows {
         })?;
         Ok(sent)
     });
-    Ok(vec![Flow::new(Expected::behind(Cause::IpReassemblyFailure, &far), send, receiver(&far)?)])
+    Ok(vec![Flow::new(Expected::behind(Cause::IP_REASSEMBLY_FAILURE, &far), send, receiver(&far)?)])
 }
 
 /// Some datagrams overflow the queue that waits for an answer; the rest go when none comes.
@@ -95,7 +95,7 @@ pub fn silent_neighbour(site: &mut Site, family: Family) -> Flows {
         wait_until("the neighbour is given up", || has_nothing_in_flight(&client, &socket))?;
         Ok(COUNT)
     });
-    let expected = Expected::behind(Cause::NeighbourUnresolved, &near).needs_tracing();
+    let expected = Expected::behind(Cause::NEIGHBOUR_UNRESOLVED, &near).needs_tracing();
     Ok(vec![Flow::new(expected, send, nobody())])
 }
 

@@ -43,19 +43,19 @@ fn shaped(client: &Port, shaper: &Port, server: &Port) -> Flows {
         shape(SLOW)?;
         Ok(received)
     });
-    Ok(vec![Flow::new(Expected::at_device(Cause::QdiscDrop, shaper), send, receive)])
+    Ok(vec![Flow::new(Expected::at_device(Cause::QDISC_DROP, shaper), send, receive)])
 }
 
 pub fn netem(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     near.netns.run(&format!("tc qdisc add dev {} root netem loss 30%", near.device))?;
-    Ok(vec![Flow::udp(Expected::at_device(Cause::QdiscDrop, &near), &near.netns, &far, 300, 100)?])
+    Ok(vec![Flow::udp(Expected::at_device(Cause::QDISC_DROP, &near), &near.netns, &far, 300, 100)?])
 }
 
 pub fn bpf(site: &mut Site, hook: Hook) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     far.netns.enter(|| rig::drop_everything(&far.device, hook))?;
-    let expected = Expected::at_device(Cause::BpfProgramDrop, &far);
+    let expected = Expected::at_device(Cause::BPF_PROGRAM_DROP, &far);
     let expected = if hook == Hook::GenericXdp { expected.needs_tracing() } else { expected };
     Ok(vec![Flow::udp(expected, &near.netns, &far, 140, 100)?])
 }
@@ -63,14 +63,14 @@ pub fn bpf(site: &mut Site, hook: Hook) -> Flows {
 pub fn over_peer_mtu(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     far.netns.ip(&format!("link set dev {} mtu 1000", far.device))?;
-    let expected = Expected::at_device(Cause::MtuExceeded, &far).or_at(&near);
+    let expected = Expected::at_device(Cause::MTU_EXCEEDED, &far).or_at(&near);
     Ok(vec![Flow::udp(expected, &near.netns, &far, 110, 1400)?])
 }
 
 pub fn bridge_port_not_forwarding(site: &mut Site) -> Flows {
     let (entry, exit) = bridged_guest(site)?;
     set_bridge_port(&entry.far, "state 1")?;
-    let expected = Expected::at_device(Cause::BridgeDrop, &entry.far).needs_tracing();
+    let expected = Expected::at_device(Cause::BRIDGE_DROP, &entry.far).needs_tracing();
     Ok(vec![Flow::udp(expected, &entry.near.netns, &exit.far, 150, 100)?])
 }
 
@@ -78,7 +78,7 @@ pub fn bridge_ports_isolated(site: &mut Site) -> Flows {
     let (entry, exit) = bridged_guest(site)?;
     set_bridge_port(&entry.far, "isolated on")?;
     set_bridge_port(&exit.near, "isolated on")?;
-    let expected = Expected::at_device(Cause::BridgeDrop, &entry.far).or_at(&exit.near);
+    let expected = Expected::at_device(Cause::BRIDGE_DROP, &entry.far).or_at(&exit.near);
     Ok(vec![Flow::udp(expected.needs_tracing(), &entry.near.netns, &exit.far, 160, 100)?])
 }
 
@@ -104,6 +104,6 @@ pub fn unknown_ethertype(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;
     let frame = craft::ethernet(near.mac, NEAREST_BRIDGE, LLDP, &[0; 46]);
     let send = craft::frames(&near, 60, move |_| frame.clone())?;
-    let expected = Expected::at_device(Cause::UnhandledProtocol, &far).harmless();
+    let expected = Expected::at_device(Cause::UNHANDLED_PROTOCOL, &far).harmless();
     Ok(vec![Flow::new(expected, send, nobody())])
 }

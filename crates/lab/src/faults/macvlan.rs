@@ -42,7 +42,7 @@ pub fn broadcast_queue(site: &mut Site) -> Flows {
     socket.set_multicast_loop_v4(false)?;
     rig::set_udp_segment(&socket, SIZE)?;
 
-    let expected = Expected::at_device(Cause::OtherKernelDrop, &far).saying("macvlans");
+    let expected = Expected::at_device(Cause::OTHER_KERNEL_DROP, &far).saying("macvlans");
     let received = Arc::new(AtomicU64::new(0));
     let tally = received.clone();
     let send = Box::new(move || {

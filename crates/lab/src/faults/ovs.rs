@@ -27,7 +27,7 @@ pub fn upcall_lost(site: &mut Site) -> Flows {
         let _ = sockopt::socket_error(&daemon)?;
         traffic::drain(&daemon)
     });
-    Ok(vec![Flow::new(Expected::behind(Cause::OvsUpcallLost, &far), send, receive)])
+    Ok(vec![Flow::new(Expected::behind(Cause::OVS_UPCALL_LOST, &far), send, receive)])
 }
 
 pub fn flow_drop(site: &mut Site) -> Flows {
@@ -36,7 +36,7 @@ pub fn flow_drop(site: &mut Site) -> Flows {
     switch.add_flow(|no_actions| no_actions)?;
     let send = datagrams(&near.netns, far.at(SERVICE), 125, 100)?;
     site.keep(switch);
-    Ok(vec![Flow::new(Expected::behind(Cause::OvsFlowDrop, &far), send, nobody())])
+    Ok(vec![Flow::new(Expected::behind(Cause::OVS_FLOW_DROP, &far), send, nobody())])
 }
 
 /// The flow sends full-size frames to a port with a smaller MTU.
@@ -56,7 +56,7 @@ pub fn narrow_port(site: &mut Site) -> Flows {
     switch.add_port(PORT_NUMBER + 1, &exit.near)?;
     switch.add_flow(|actions| actions.attribute(OUTPUT, &(PORT_NUMBER + 1).to_ne_bytes()))?;
     site.keep(switch);
-    let expected = Expected::at_device(Cause::MtuExceeded, &exit.near).needs_tracing();
+    let expected = Expected::at_device(Cause::MTU_EXCEEDED, &exit.near).needs_tracing();
     Ok(vec![Flow::udp(expected, &entry.near.netns, &exit.far, 115, 1400)?])
 }
 

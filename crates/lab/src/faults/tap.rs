@@ -104,7 +104,7 @@ pub fn multiqueue_macvtap(site: &mut Site) -> Flows {
 fn overflow_one_of(client: &Port, tap: &Port, queues: Vec<File>) -> Flows {
     let send = datagrams(&client.netns, tap.at(SERVICE), 470, 200)?;
     let receive = Box::new(move || queues.iter().map(traffic::drain).sum());
-    Ok(vec![Flow::new(Expected::at_device(Cause::TapQueueFull, tap), send, receive)])
+    Ok(vec![Flow::new(Expected::at_device(Cause::TAP_QUEUE_FULL, tap), send, receive)])
 }
 
 /// A macvtap's node is `/dev/tapINDEX` whatever its namespace, so no two may share an index.
@@ -115,7 +115,7 @@ fn unique_ifindex() -> u32 {
 
 fn overflow(client: &Port, tap: &Port, file: File) -> Flows {
     let owner = Owner::of(&tap.netns, file)?;
-    let expected = Expected::at_device(Cause::TapQueueFull, tap)
+    let expected = Expected::at_device(Cause::TAP_QUEUE_FULL, tap)
         .owned_by(&owner)
         .saying("stopped taking packets");
     let send = datagrams(&client.netns, tap.at(SERVICE), 500, 200)?;

@@ -28,9 +28,9 @@ pub fn racy(site: &mut Site) -> Flows {
     let module = RacyModule::load()?;
     let (client, guest, file) = open_macvtap(site, RING)?;
     site.keep(module);
-    let expected = Expected::at_device(Cause::TapPhantomFull, &guest);
+    let expected = Expected::at_device(Cause::TAP_PHANTOM_FULL, &guest);
     // Counters cannot tell this from a ring that was full.
-    feed(client, guest, file, Some(expected.without_tracing_only(Cause::TapQueueFull)), u64::MAX)
+    feed(client, guest, file, Some(expected.without_tracing_only(Cause::TAP_QUEUE_FULL)), u64::MAX)
 }
 
 pub fn stock(site: &mut Site) -> Flows {

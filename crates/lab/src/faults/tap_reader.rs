@@ -148,7 +148,7 @@ impl Reader {
     }
 
     fn expected(&self, tap: &Port) -> Expected {
-        let mut expected = Expected::at_device(Cause::TapQueueFull, tap);
+        let mut expected = Expected::at_device(Cause::TAP_QUEUE_FULL, tap);
         expected.place.pid = Some(self.worker.0.id());
         expected
     }

@@ -43,7 +43,7 @@ pub fn paused(site: &mut Site, vhost: bool) -> Flows {
     })?;
     traffic::drain(qemu.borrow_tap()?)?;
 
-    let mut expected = Expected::at_device(Cause::TapQueueFull, &tap)
+    let mut expected = Expected::at_device(Cause::TAP_QUEUE_FULL, &tap)
         .saying("stopped taking packets")
         .saying(if vhost { "vhost thread" } else { "vCPU thread" });
     (expected.place.pid, expected.place.vm) = (Some(qemu.pid), Some(NAME.into()));

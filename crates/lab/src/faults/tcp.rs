@@ -37,7 +37,8 @@ pub fn listen_queue(site: &mut Site) -> Flows {
     let listener = listen(&far.netns, to)?;
     rustix::net::listen(&listener, BACKLOG)?;
     let owner = Owner::of(&far.netns, listener)?;
-    let expected = Expected::at_socket(Cause::ListenQueueOverflow, &far.netns, to).owned_by(&owner);
+    let expected =
+        Expected::at_socket(Cause::LISTEN_QUEUE_OVERFLOW, &far.netns, to).owned_by(&owner);
     let mut latecomers = craft::packets(&near, &far, 55, move |index| {
         craft::tcp((source, 20_000 + index).into(), to, Segment::OPENING, &[])
     })?;
@@ -64,7 +65,8 @@ pub fn capped_listen_queue(site: &mut Site) -> Flows {
     let listener = listen(&far.netns, to)?;
     rustix::net::listen(&listener, BACKLOG)?;
     let owner = Arc::new(Owner::of(&far.netns, listener)?);
-    let expected = Expected::at_socket(Cause::ListenQueueOverflow, &far.netns, to).owned_by(&owner);
+    let expected =
+        Expected::at_socket(Cause::LISTEN_QUEUE_OVERFLOW, &far.netns, to).owned_by(&owner);
     let server = owner.clone();
     site.on_restart(move || Ok(rustix::net::listen(server.borrow_file()?, BACKLOG)?));
     let mut connected = Vec::new();
@@ -93,7 +95,7 @@ pub fn capped_listen_queue(site: &mut Site) -> Flows {
 pub fn shrunken_buffer(site: &mut Site) -> Flows {
     let (peer, stream) = Peer::connect(site)?;
     sockopt::set_socket_recv_buffer_size(&stream, 4096)?;
-    Ok(vec![peer.flood(site, stream, Cause::TcpRcvbufOverflow)?])
+    Ok(vec![peer.flood(site, stream, Cause::TCP_RCVBUF_OVERFLOW)?])
 }
 
 /// The sender's clock steps back after the handshake, and it repeats its first segment in vain.
@@ -101,7 +103,7 @@ pub fn old_timestamps(site: &mut Site) -> Flows {
     const COUNT: u64 = 23;
     let (peer, stream) = Peer::connect_with(site, &craft::timestamp(900_000))?;
     let Peer { netns, mut tun, from, to, start } = peer;
-    let mut expected = Expected::on_host(Cause::OtherKernelDrop).saying("PAWS").needs_tracing();
+    let mut expected = Expected::on_host(Cause::OTHER_KERNEL_DROP).saying("PAWS").needs_tracing();
     expected.place.netns = Some(netns.name().to_owned());
     let segment =
         craft::tcp_with_options(from, to, start, &craft::timestamp(5000), &[0x5a; SEGMENT]);

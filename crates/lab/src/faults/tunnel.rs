@@ -40,7 +40,7 @@ pub fn gro_merge(site: &mut Site) -> Flows {
     near.configure(&[&far])?;
     far.configure(&[&near])?;
 
-    let expected = Expected::behind(Cause::TunnelGroMerge, &route.server).unless_fixed();
+    let expected = Expected::behind(Cause::TUNNEL_GRO_MERGE, &route.server).unless_fixed();
     let listener = tcp::listen(&far.netns, far.at(SERVICE))?;
     let received = Arc::new(AtomicU64::new(0));
     let tally = received.clone();

@@ -42,7 +42,7 @@ pub fn capped_buffer(site: &mut Site) -> Flows {
         bail!(Unsupported("net.core.rmem_max is so large that it caps no sane request".into()));
     }
     let send = datagrams(&netns, at, (granted / DATAGRAM) as u64 + 200, DATAGRAM)?;
-    let expected = Expected::at_socket(Cause::UdpRcvbufOverflow, &netns, at);
+    let expected = Expected::at_socket(Cause::UDP_RCVBUF_OVERFLOW, &netns, at);
     let owner = Arc::new(Owner::of(&netns, socket)?);
     let reader = owner.clone();
     site.on_restart(move || {
@@ -74,7 +74,7 @@ pub fn merged_datagrams(site: &mut Site) -> Flows {
 pub fn no_listener(site: &mut Site, family: Family) -> Flows {
     let Link { near, far } = site.link(family)?;
     let send = datagrams(&near.netns, far.at(SERVICE), 130, 100)?;
-    Ok(vec![Flow::new(Expected::behind(Cause::UdpNoListener, &far), send, nobody())])
+    Ok(vec![Flow::new(Expected::behind(Cause::UDP_NO_LISTENER, &far), send, nobody())])
 }
 
 fn small_buffer(Link { near, far }: &Link, port: u16, count: u64) -> Result<Flow> {
@@ -83,7 +83,7 @@ fn small_buffer(Link { near, far }: &Link, port: u16, count: u64) -> Result<Flow
 }
 
 fn overflow(netns: &Netns, socket: UdpSocket, send: End) -> Result<Flow> {
-    let expected = Expected::at_socket(Cause::UdpRcvbufOverflow, netns, socket.local_addr()?);
+    let expected = Expected::at_socket(Cause::UDP_RCVBUF_OVERFLOW, netns, socket.local_addr()?);
     let owner = Owner::of(netns, socket)?;
     Ok(Flow::new(expected.owned_by(&owner), send, queue_of(owner)))
 }

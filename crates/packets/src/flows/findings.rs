@@ -67,7 +67,7 @@ impl Writer<'_> {
         let (from, to) = if side == Side::Before { (&sender, here) } else { (here, &receiver) };
         let place = Place { from: Some(from.clone()), to: Some(to.clone()), ..Place::default() };
         let mut finding =
-            Finding::new(Cause::PathLoss, Confidence::Likely, Some(symptom.packets), place);
+            Finding::new(Cause::PATH_LOSS, Confidence::Likely, Some(symptom.packets), place);
         finding.path = [&sender, here, &receiver].map(Stage::passed).into();
         finding.path.insert(if side == Side::Before { 1 } else { 2 }, Stage::losing("lost"));
         if symptom.senders > 1 {
@@ -207,7 +207,7 @@ impl Writer<'_> {
     fn black_hole(&self) -> Option<Finding> {
         let (mut finding, worst) = self.start(&self.totals.black_hole, Side::After)?;
         let (large, small) = worst.sizes;
-        finding.cause = Cause::MtuExceeded;
+        finding.cause = Cause::MTU_EXCEEDED;
         let reported =
             self.totals.reported_mtu.filter(|(mtu, _)| u32::from(large) + HEADERS > *mtu);
         let is_shown = worst.peer_alive || reported.is_some();

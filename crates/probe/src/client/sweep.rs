@@ -90,7 +90,7 @@ impl Sweep {
     /// A narrow path is a fault only if the sender is not told of it.
     pub fn finding(&self, place: Place) -> Option<Finding> {
         let mut finding =
-            Finding::new(Cause::MtuExceeded, Confidence::Likely, Some(self.lost), place);
+            Finding::new(Cause::MTU_EXCEEDED, Confidence::Likely, Some(self.lost), place);
         let (largest, assumed) =
             (number(self.largest_packet.into()), number(self.assumed_mtu.into()));
         finding.cite(

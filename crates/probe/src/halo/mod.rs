@@ -145,7 +145,7 @@ fn summarise(grid: Grid, logs: &[(String, RankLog)]) -> Halo {
 impl Halo {
     pub fn finding(&self) -> Option<Finding> {
         let mut finding =
-            Finding::new(Cause::PathLoss, Confidence::Likely, Some(self.stalls), Place::default());
+            Finding::new(Cause::PATH_LOSS, Confidence::Likely, Some(self.stalls), Place::default());
         finding.out_of = Some(2 * self.messages);
         finding.summary = format!(
             "{} went missing between ranks that had to wait for a timer; the job computed {:.1}% of the time.",

@@ -99,7 +99,7 @@ impl Mesh {
         let confidence = if rivals.is_empty() { Confidence::Likely } else { Confidence::Possible };
         let packets = Some(lost.iter().sum());
         let mut finding =
-            Finding::new(Cause::PathLoss, confidence, packets, fault.scope.place(&self.peers));
+            Finding::new(Cause::PATH_LOSS, confidence, packets, fault.scope.place(&self.peers));
 
         let sent = |class| {
             crossing.iter().filter(|cell| cell.class == class).map(|cell| cell.sent).sum::<u64>()
@@ -197,7 +197,7 @@ impl Mesh {
         let finding = |((from, to), pairs): ((&str, &str), Vec<String>)| {
             let place =
                 Place { from: Some(from.to_owned()), to: Some(to.to_owned()), ..Place::default() };
-            let mut finding = Finding::new(Cause::PathLoss, Confidence::Possible, None, place);
+            let mut finding = Finding::new(Cause::PATH_LOSS, Confidence::Possible, None, place);
             finding.summary = format!(
                 "Peers at {from} and {to} are alive and cannot connect: everything is lost in one direction or both, possibly as intended."
             );

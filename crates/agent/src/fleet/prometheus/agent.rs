@@ -1,7 +1,6 @@
 //! Findings from the agent's series. Its rules have run already; the evidence stays on the host.
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place};
-use dropsleuth_core::rules::documentation;
 use dropsleuth_core::text::{count, number, shell_word};
 
 use super::counters::Counter;
@@ -13,11 +12,11 @@ pub const METRIC: &str = "dropsleuth_place_lost_packets_total";
 
 pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -> Finding {
     let name = counter.label("cause").unwrap_or_default();
-    let cause = name.parse().unwrap_or(Cause::OtherKernelDrop);
+    let cause = Cause::try_from(name.to_owned()).unwrap_or(Cause::OTHER_KERNEL_DROP);
     let [netns, device] = ["netns", "device"].map(|it| counter.label(it).map(str::to_owned));
     let site = Site { cause, netns: netns.clone(), device: device.clone() };
     let confidence =
-        if cause == Cause::UnexplainedDrop { Confidence::Possible } else { Confidence::Likely };
+        if cause == Cause::UNEXPLAINED_DROP { Confidence::Possible } else { Confidence::Likely };
     let place = Place { netns, device, ..Place::default() };
     let mut finding = Finding::new(cause, confidence, Some(packets), place);
     finding.summary = format!(
@@ -29,7 +28,7 @@ pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -
     );
     finding.cite(format!("{name} rose by {}", number(packets)), format!("{METRIC} of {address}"));
     // A cause's documentation ends with what helps.
-    if let Some(help) = documentation(cause).and_then(|text| text.rsplit("\n\n").next()) {
+    if let Some(help) = cause.documentation().and_then(|text| text.rsplit("\n\n").next()) {
         finding.remedy(help, None);
     }
     let [since, until] = [window.since, window.until + SECOND].map(time::rfc3339);

@@ -114,7 +114,7 @@ fn is_news(finding: &mut Finding, twins: &[&Twin], is_watched: bool) -> bool {
     // The agent may know these as another cause, as harmless, or as wanted.
     let is_vague = finding.severity != Severity::Loss
         || finding.cause.may_be_intended()
-        || matches!(finding.cause, Cause::UnexplainedDrop | Cause::PathLoss);
+        || matches!(finding.cause, Cause::UNEXPLAINED_DROP | Cause::PATH_LOSS);
     let lost = twins.iter().flat_map(|twin| &twin.lost);
     let same = lost.filter(|(cause, _)| is_vague || **cause == finding.cause);
     let counted = same.map(|(_, packets)| *packets).fold(0, u64::saturating_add);

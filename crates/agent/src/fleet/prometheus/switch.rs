@@ -20,7 +20,7 @@ struct Meaning {
 const MEANINGS: &[Meaning] = &[
     Meaning {
         metric: "ifInErrors",
-        cause: Cause::PhysicalLinkErrors,
+        cause: Cause::PHYSICAL_LINK_ERRORS,
         confidence: Confidence::Likely,
         direction: Direction::Ingress,
         what: "that arrived damaged or too long",
@@ -28,7 +28,7 @@ const MEANINGS: &[Meaning] = &[
     },
     Meaning {
         metric: "ifOutDiscards",
-        cause: Cause::QdiscDrop,
+        cause: Cause::QDISC_DROP,
         confidence: Confidence::Likely,
         direction: Direction::Egress,
         what: "that it should have sent, most often because bursts filled its queue",
@@ -36,7 +36,7 @@ const MEANINGS: &[Meaning] = &[
     },
     Meaning {
         metric: "ifInDiscards",
-        cause: Cause::UnexplainedDrop,
+        cause: Cause::UNEXPLAINED_DROP,
         confidence: Confidence::Possible,
         direction: Direction::Ingress,
         what: "that arrived intact: a full input buffer, or as intended an ACL or a VLAN that it does not carry",
@@ -44,7 +44,7 @@ const MEANINGS: &[Meaning] = &[
     },
     Meaning {
         metric: "ifOutErrors",
-        cause: Cause::UnexplainedDrop,
+        cause: Cause::UNEXPLAINED_DROP,
         confidence: Confidence::Possible,
         direction: Direction::Egress,
         what: "that it failed to send: a duplex mismatch, frames over its MTU, or a fault of the port",

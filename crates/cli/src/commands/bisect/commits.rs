@@ -147,7 +147,7 @@ impl Shortlist {
     }
 
     fn proof(&self) -> String {
-        let cause = self.cause.map_or("CAUSE", Cause::name);
+        let cause = self.cause.as_ref().map_or("CAUSE", Cause::name);
         format!("dropsleuth diagnose --fail-on {cause} -- ./load-test.sh")
     }
 }

@@ -77,11 +77,11 @@ pub fn run(args: Args) -> Result<Status> {
     let mut findings = dropsleuth_core::diagnose(&recording).findings;
     findings.retain(|finding| {
         finding.severity == Severity::Risk
-            && matches!(finding.cause, Cause::ConntrackTableFull | Cause::NatPortExhaustion)
+            && matches!(finding.cause, Cause::CONNTRACK_TABLE_FULL | Cause::NAT_PORT_EXHAUSTION)
     });
     if source == Source::Text {
         let tables =
-            findings.iter_mut().filter(|finding| finding.cause == Cause::ConntrackTableFull);
+            findings.iter_mut().filter(|finding| finding.cause == Cause::CONNTRACK_TABLE_FULL);
         tables.for_each(|finding| finding.note(USERSPACE_LIMIT));
     }
     let tables = Tables::new(&View::new(&recording), !args.netns.is_empty(), args.output.all);

@@ -5,24 +5,13 @@ use super::{Row, TextReader};
 use crate::model::LogLine;
 
 /// A message that bears on loss holds one of these.
-pub const LOG_KEYWORDS: &[&str] = &[
-    "conntrack: table full",
-    "table overflow",
-    "UDP: bad checksum",
-    "martian source",
-    "TCP: out of memory",
-    "bad gso",
-    "SYN flooding",
-    "over-mtu packet",
-    "No 802.3ad response",
-];
 const MONTHS: &[&str] =
     &["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
 const MOST_LINES: usize = 10_000;
 
 pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
     let message = message(row);
-    if LOG_KEYWORDS.iter().any(|keyword| row.text.contains(keyword)) {
+    if crate::causes::log_lines().any(|keyword| row.text.contains(keyword)) {
         let line = LogLine {
             text: message.unwrap_or(row.text).chars().take(300).collect(),
             origin: reader.origin(),

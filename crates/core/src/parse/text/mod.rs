@@ -32,7 +32,6 @@ use serde::Serialize;
 
 pub use evidence::could_show_loss;
 pub use infer::kind_of;
-pub use kernel_log::LOG_KEYWORDS;
 
 use self::command::Command;
 use self::facts::{Facts, Format, Owner};
@@ -150,7 +149,7 @@ impl TextReader {
         if facts > facts::MOST_FACTS { Err(TooManyFacts) } else { Ok(self.understood) }
     }
 
-    /// Reads one line of a log that was searched for [`LOG_KEYWORDS`].
+    /// Reads one line of a log that was searched for the causes' log lines.
     pub fn read_log_line(&mut self, number: usize, text: &str) {
         self.line = number;
         self.offer(&clean::clean(text));

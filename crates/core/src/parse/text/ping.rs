@@ -6,18 +6,18 @@ use crate::report::Cause;
 
 /// What an ICMP error says of the cause.
 const ERRORS: &[(&str, Cause)] = &[
-    ("frag needed", Cause::MtuExceeded),
-    ("message too long", Cause::MtuExceeded),
-    ("packet too big", Cause::MtuExceeded),
-    ("time to live exceeded", Cause::TtlExceeded),
-    ("time exceeded", Cause::TtlExceeded),
-    ("host unreachable", Cause::NeighbourUnresolved),
-    ("address unreachable", Cause::NeighbourUnresolved),
-    ("net unreachable", Cause::NoRoute),
-    ("no route", Cause::NoRoute),
-    ("packet filtered", Cause::FirewallDrop),
-    ("prohibited", Cause::FirewallDrop),
-    ("operation not permitted", Cause::FirewallDrop),
+    ("frag needed", Cause::MTU_EXCEEDED),
+    ("message too long", Cause::MTU_EXCEEDED),
+    ("packet too big", Cause::MTU_EXCEEDED),
+    ("time to live exceeded", Cause::TTL_EXCEEDED),
+    ("time exceeded", Cause::TTL_EXCEEDED),
+    ("host unreachable", Cause::NEIGHBOUR_UNRESOLVED),
+    ("address unreachable", Cause::NEIGHBOUR_UNRESOLVED),
+    ("net unreachable", Cause::NO_ROUTE),
+    ("no route", Cause::NO_ROUTE),
+    ("packet filtered", Cause::FIREWALL_DROP),
+    ("prohibited", Cause::FIREWALL_DROP),
+    ("operation not permitted", Cause::FIREWALL_DROP),
 ];
 
 pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::facts::{Facts, Format, Group, Owner, Reading};
 use super::{infer, trace_events};
+use crate::model::step;
 use crate::model::{Counters, Device, NeighbourTable, Recording, Snapshot, SoftnetCpu, Source};
 use crate::text::{list, number};
-use crate::view::step;
 
 type Chosen = BTreeMap<(usize, Owner), Group>;
 

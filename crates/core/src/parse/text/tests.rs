@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::diagnose_all;
-use crate::report::Cause::{self, *};
+use crate::report::Cause;
 use crate::report::Report;
 
 fn parse(text: &str) -> Parsed {
@@ -42,21 +42,24 @@ Udp: 880086 0 4500 12 4400 0 100 0 0
 
 #[test]
 fn links_in_every_layout() {
-    expect(OLD_IFCONFIG, &[(TapQueueFull, Some(77))]);
+    expect(OLD_IFCONFIG, &[(Cause::TAP_QUEUE_FULL, Some(77))]);
     expect(
         "Iface      MTU    RX-OK RX-ERR RX-DRP RX-OVR    TX-OK TX-ERR TX-DRP TX-OVR Flg\n\
          eth0      1500  1234567      0      0 312      99999      0      0      0 BMRU\n",
-        &[(NicRingOverflow, Some(312))],
+        &[(Cause::NIC_RING_OVERFLOW, Some(312))],
     );
     expect(
         r#"[{"ifindex":4,"ifname":"x0","flags":["UP","LOWER_UP"],"mtu":1500,"linkinfo":{"info_kind":"tun"},
             "stats64":{"rx":{"packets":1,"dropped":0},"tx":{"packets":9,"dropped":40}}}]"#,
-        &[(TapQueueFull, Some(40))],
+        &[(Cause::TAP_QUEUE_FULL, Some(40))],
     );
-    expect("/sys/class/net/eth1/statistics/rx_crc_errors:19\n", &[(PhysicalLinkErrors, Some(19))]);
+    expect(
+        "/sys/class/net/eth1/statistics/rx_crc_errors:19\n",
+        &[(Cause::PHYSICAL_LINK_ERRORS, Some(19))],
+    );
     expect(
         "$ cat /sys/class/net/eth1/statistics/rx_missed_errors\n21\n",
-        &[(NicRingOverflow, Some(21))],
+        &[(Cause::NIC_RING_OVERFLOW, Some(21))],
     );
 }
 
@@ -71,7 +74,7 @@ fn a_veth_pair_is_found_across_namespaces() {
     };
     let report = expect(
         &(end("a", 2, 3, 1500, 0, 8) + &end("b", 3, 2, 1000, 8, 0)),
-        &[(MtuExceeded, Some(8))],
+        &[(Cause::MTU_EXCEEDED, Some(8))],
     );
     assert_eq!(report.findings[0].place.netns.as_deref(), Some("a"));
 }
@@ -82,7 +85,7 @@ fn an_internal_port_is_placed_in_the_namespace_that_has_it() {
         "$ ovs-dpctl -s show\nsystem@ovs-system:\n port 5: qg-1 (internal)\n\
          RX packets:900 errors:0 dropped:93 overruns:0 frame:0\n\
          $ ip netns exec snat ip address\n9: qg-1: <UP,LOWER_UP> mtu 1500 state UNKNOWN\n",
-        &[(UnexplainedDrop, Some(93))],
+        &[(Cause::UNEXPLAINED_DROP, Some(93))],
     );
     assert_eq!(report.findings[0].place.netns.as_deref(), Some("snat"));
 }
@@ -93,7 +96,7 @@ fn one_counter_in_three_tools_is_one_loss() {
     let nstat =
         "#kernel\nUdpInErrors 4500 0.0\nUdpRcvbufErrors 4400 0.0\nUdpInCsumErrors 100 0.0\n";
     for text in [SNMP, netstat, nstat, &[SNMP, netstat, nstat].concat()] {
-        expect(text, &[(UdpRcvbufOverflow, Some(4400)), (BadChecksum, Some(100))]);
+        expect(text, &[(Cause::UDP_RCVBUF_OVERFLOW, Some(4400)), (Cause::BAD_CHECKSUM, Some(100))]);
     }
 }
 
@@ -101,7 +104,7 @@ fn one_counter_in_three_tools_is_one_loss() {
 fn samples_are_never_summed() {
     expect(
         &[SNMP, &SNMP.replace("4500 12 4400", "4530 12 4430")].concat(),
-        &[(UdpRcvbufOverflow, Some(30))],
+        &[(Cause::UDP_RCVBUF_OVERFLOW, Some(30))],
     );
     let unchanged = expect(&SNMP.repeat(2), &[]);
     assert!(
@@ -112,16 +115,16 @@ fn samples_are_never_summed() {
     // The second run of plain nstat is the increase already.
     expect(
         "$ nstat\n#kernel\nUdpNoPorts 900 0.0\nIpFragFails 5 0.0\n$ nstat\n#kernel\nUdpNoPorts 1000 0.0\n",
-        &[(UdpNoListener, Some(1000))],
+        &[(Cause::UDP_NO_LISTENER, Some(1000))],
     );
     expect(
         "$ nstat -a\n#kernel\nUdpNoPorts 900 0.0\n$ nstat -a\n#kernel\nUdpNoPorts 1000 0.0\n",
-        &[(UdpNoListener, Some(100))],
+        &[(Cause::UDP_NO_LISTENER, Some(100))],
     );
     let softnet = |dropped: u32| {
         format!("00001000 {dropped:08x}{}\n00002000 00000001{0}\n\n", " 00000000".repeat(9))
     };
-    expect(&(softnet(0xffff_fff0) + &softnet(0x10)), &[(SoftnetBacklogFull, Some(0x20))]);
+    expect(&(softnet(0xffff_fff0) + &softnet(0x10)), &[(Cause::SOFTNET_BACKLOG_FULL, Some(0x20))]);
 }
 
 #[test]
@@ -131,7 +134,7 @@ fn prompts_tell_hosts_apart() {
     };
     let report = expect(
         &(host("hv1", 10) + &host("hv2", 25)),
-        &[(NicRingOverflow, Some(25)), (NicRingOverflow, Some(10))],
+        &[(Cause::NIC_RING_OVERFLOW, Some(25)), (Cause::NIC_RING_OVERFLOW, Some(10))],
     );
     assert_eq!(report.findings[0].place.host.as_deref(), Some("hv2"));
 }
@@ -141,10 +144,10 @@ fn unnamed_excerpts_that_go_up_and_down_are_different_devices() {
     let row = |errors| format!("RX errors {errors}  dropped 0  overruns {errors}  frame 0\n");
     let report = expect(
         &[row(40), row(0), row(7)].concat(),
-        &[(NicRingOverflow, Some(40)), (NicRingOverflow, Some(7))],
+        &[(Cause::NIC_RING_OVERFLOW, Some(40)), (Cause::NIC_RING_OVERFLOW, Some(7))],
     );
     assert!(report.notes[0].contains("different devices"));
-    expect("pkts rx OOB: 5\npkts rx OOB: 9\n", &[(NicRingOverflow, Some(14))]);
+    expect("pkts rx OOB: 5\npkts rx OOB: 9\n", &[(Cause::NIC_RING_OVERFLOW, Some(14))]);
 }
 
 #[test]
@@ -160,7 +163,7 @@ UNCONN 0      0      0.0.0.0:514        0.0.0.0:*         users:((\"rsyslogd\",p
                12: 00000000:0202 00000000:0000 07 00000000:00034200 00:00000000 00000000     0        0 771 2 0000000000000000 4000\n";
     let report = expect(
         &[ss, udp].concat(),
-        &[(UdpRcvbufOverflow, Some(4000)), (UdpRcvbufOverflow, Some(400))],
+        &[(Cause::UDP_RCVBUF_OVERFLOW, Some(4000)), (Cause::UDP_RCVBUF_OVERFLOW, Some(400))],
     );
     assert_eq!(
         (report.findings[0].place.pid, report.findings[0].place.socket.as_deref()),
@@ -184,7 +187,7 @@ fn listeners_of_two_families_on_one_port_stay_apart() {
             let (quiet, full) = (listener(quiet, 0, 0), listener(full, 3, 18));
             for rows in [quiet.clone() + &full, full + &quiet] {
                 let text = format!("TcpExtListenOverflows 18 0.0\n{heading}{rows}");
-                let report = expect(&text, &[(ListenQueueOverflow, Some(18))]);
+                let report = expect(&text, &[(Cause::LISTEN_QUEUE_OVERFLOW, Some(18))]);
                 assert_eq!(report.findings[0].place.socket.as_deref(), Some(named), "{text}");
             }
         }
@@ -197,7 +200,7 @@ fn a_starred_socket_is_the_same_in_another_tool() {
         "$ ss -uam\nUNCONN 0 0 *:514 *:*\n\t skmem:(r0,rb212992,t0,tb212992,f0,w0,o0,bl0,d400)\n$ cat /proc/net/udp6\n\
          12: 00000000000000000000000000000000:0202 00000000000000000000000000000000:0000 07 00000000:00000000 \
          00:00000000 00000000 0 0 771 2 0000000000000000 400\n",
-        &[(UdpRcvbufOverflow, Some(400))],
+        &[(Cause::UDP_RCVBUF_OVERFLOW, Some(400))],
     );
 }
 
@@ -211,14 +214,17 @@ fn only_a_macvtap_has_a_ring_and_only_lacp_makes_a_backup_port_lose() {
     };
     let upper =
         |qlen| link(format!("net1@eth0: <UP,LOWER_UP> mtu 1500 qlen {qlen}"), String::new(), 8, 0);
-    expect(&upper(500), &[(TapQueueFull, Some(8))]);
-    expect(&upper(1000), &[(UnexplainedDrop, Some(8))]);
+    expect(&upper(500), &[(Cause::TAP_QUEUE_FULL, Some(8))]);
+    expect(&upper(1000), &[(Cause::UNEXPLAINED_DROP, Some(8))]);
     let port = |lacp| {
         let heading = "eth1: <SLAVE,UP,LOWER_UP> mtu 1500 master bond0".to_owned();
         link(heading, format!("bond_slave state BACKUP mii_status UP {lacp}"), 0, 80)
     };
-    expect(&port("ad_aggregator_id 2 ad_actor_oper_port_state 69"), &[(BondLacpDown, Some(80))]);
-    assert_eq!(expect(&port(""), &[]).findings[0].cause, InactiveBondSlave);
+    expect(
+        &port("ad_aggregator_id 2 ad_actor_oper_port_state 69"),
+        &[(Cause::BOND_LACP_DOWN, Some(80))],
+    );
+    assert_eq!(expect(&port(""), &[]).findings[0].cause, Cause::INACTIVE_BOND_SLAVE);
 }
 
 #[test]
@@ -248,17 +254,17 @@ fn conntrack_is_summed_over_cpus() {
             "cpu={cpu}   \tfound=0 invalid=3 insert=0 insert_failed={failed} drop={failed} early_drop=0 error=0\n"
         )
     };
-    expect(&(cpu(0, 20) + &cpu(1, 22)), &[(ConntrackInsertRace, Some(42))]);
+    expect(&(cpu(0, 20) + &cpu(1, 22)), &[(Cause::CONNTRACK_INSERT_RACE, Some(42))]);
     expect(
         &[cpu(0, 20), cpu(1, 22), cpu(0, 21), cpu(1, 24)].concat(),
-        &[(ConntrackInsertRace, Some(3))],
+        &[(Cause::CONNTRACK_INSERT_RACE, Some(3))],
     );
     expect(
         "entries  clashres found new invalid ignore delete chainlength insert insert_failed drop early_drop icmp_error\n\
          00001000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000010 00000000 00000000\n\
          00001000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 00000001 00000000 00000000\n\
          net.netfilter.nf_conntrack_max = 4096\n",
-        &[(ConntrackTableFull, Some(17))],
+        &[(Cause::CONNTRACK_TABLE_FULL, Some(17))],
     );
 }
 
@@ -271,7 +277,7 @@ fn three_trace_events_of_one_packet_count_once() {
 ";
     let report = expect(
         &format!("{}net.core.rmem_max = 131071\n", packet.repeat(3)),
-        &[(UdpRcvbufOverflow, Some(3))],
+        &[(Cause::UDP_RCVBUF_OVERFLOW, Some(3))],
     );
     assert!(
         report.findings[0].summary.contains("rmem_max capped")
@@ -285,7 +291,7 @@ qemu 4121 [002] 99.000001: skb:kfree_skb: skbaddr=0xffff8881 protocol=2048 locat
 
 swapper 0 [000] 99.1: skb:kfree_skb: skbaddr=0xffff8882 protocol=34525 location=ip6_mc_input+0x1a reason: NOT_SPECIFIED
 ";
-    expect(perf, &[(TapQueueFull, Some(1))]);
+    expect(perf, &[(Cause::TAP_QUEUE_FULL, Some(1))]);
 }
 
 #[test]
@@ -296,21 +302,24 @@ fn tests_between_hosts_are_hedged() {
         )
     };
     expect(&ping(56, 5), &[]);
-    expect(&ping(56, 3), &[(PathLoss, Some(2))]);
-    expect(&(ping(56, 5) + &ping(1472, 0)), &[(MtuExceeded, Some(5))]);
+    expect(&ping(56, 3), &[(Cause::PATH_LOSS, Some(2))]);
+    expect(&(ping(56, 5) + &ping(1472, 0)), &[(Cause::MTU_EXCEEDED, Some(5))]);
     let udp = "[  5]   0.00-10.00  sec  1.10 GBytes   949 Mbits/sec  0.000 ms  0/819000 (0%)  sender\n\
                [  5]   0.00-10.04  sec  1.10 GBytes   940 Mbits/sec  0.011 ms  4400/819000 (0.54%)  receiver\n";
-    expect(udp, &[(PathLoss, Some(4400))]);
-    expect(&format!("{udp}UdpRcvbufErrors 4400 0.0\n"), &[(UdpRcvbufOverflow, Some(4400))]);
+    expect(udp, &[(Cause::PATH_LOSS, Some(4400))]);
+    expect(
+        &format!("{udp}UdpRcvbufErrors 4400 0.0\n"),
+        &[(Cause::UDP_RCVBUF_OVERFLOW, Some(4400))],
+    );
     expect("[  5]   0.00-10.00  sec  10.9 GBytes  9.39 Gbits/sec  140   sender\n", &[]);
     expect(
         r#"{"start": {}, "intervals": [], "end": {"sum": {"packets": 100, "lost_packets": 9}}}"#,
-        &[(PathLoss, Some(9))],
+        &[(Cause::PATH_LOSS, Some(9))],
     );
     expect(
         "MIGRATED TCP REQUEST/RESPONSE TEST from 0.0.0.0 (0.0.0.0) port 0 AF_INET to db () port 0 AF_INET\n\
          Maximum Latency Microseconds,Local Transport Retransmissions\n204311,152\n",
-        &[(PathLoss, None)],
+        &[(Cause::PATH_LOSS, None)],
     );
 }
 

@@ -5,9 +5,9 @@ use serde_json::Value as Json;
 use serde_with::skip_serializing_none;
 
 use crate::model::is_default;
-use crate::plan::value::{Kind, is_word};
 use crate::plan::{Channel, DeviceKnob, Entry, Knob, ProcessId, Setting, Step, Sysctl, Value};
 use crate::report::Cause;
+use crate::setting::{Kind, is_word};
 
 #[rustfmt::skip]
 const NAMES: [&str; 18] = [

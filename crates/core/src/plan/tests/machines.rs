@@ -172,7 +172,7 @@ fn a_vm_on_two_sockets_moves_to_its_nic_through_libvirt() {
 
 fn steer(machine: &Machine, nic: &Nic, channels: Option<(u32, u32)>) -> Plan {
     let mut plan = Plan::default();
-    Steering { plan: &mut plan, machine, nic, netns: None, cause: Cause::TapQueueFull }
+    Steering { plan: &mut plan, machine, nic, netns: None, cause: Cause::TAP_QUEUE_FULL }
         .spread(channels);
     plan
 }

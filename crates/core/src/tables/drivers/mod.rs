@@ -59,7 +59,7 @@ pub fn driver_of<'d>(device: &'d DeviceView) -> Option<&'d str> {
     })
 }
 
-fn is_generic(name: &str) -> bool {
+pub fn is_generic(name: &str) -> bool {
     GENERIC.iter().any(|(_, names)| names.contains(&name))
 }
 

@@ -6,8 +6,8 @@ impl Stretch<'_> {
     pub(super) fn merging(&self, group: &Group) -> Option<Finding> {
         let merge = group.merge.as_ref()?;
         let tunnelled = group.tunnelled * 2 > group.total();
-        let mut finding =
-            self.start(if tunnelled { Cause::TunnelGroMerge } else { Cause::MtuExceeded }, group);
+        let mut finding = self
+            .start(if tunnelled { Cause::TUNNEL_GRO_MERGE } else { Cause::MTU_EXCEEDED }, group);
         let (source, device) = (self.scene.sources[merge.point], &self.scene.devices[merge.point]);
         (finding.place.netns, finding.place.device) = (source.netns.clone(), device.clone());
         let fate = match (group.lost.total(), group.corrupted.total()) {

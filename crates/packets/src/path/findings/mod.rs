@@ -139,7 +139,7 @@ impl Stretch<'_> {
     }
 
     fn plain_loss(&self, group: &Group) -> Finding {
-        let mut finding = self.start(Cause::PathLoss, group);
+        let mut finding = self.start(Cause::PATH_LOSS, group);
         let kinds = Kind::ALL.into_iter().filter(|&kind| group.lost.of(kind) > 0);
         let what = list(kinds.map(|kind| count(group.lost.of(kind), kind.noun())), 6);
         finding.summary = format!("{what} vanished {}.", self.between());
@@ -185,8 +185,10 @@ impl Stretch<'_> {
 
     fn corruption(&self, group: &Group) -> Finding {
         let tunnel = group.bad_tunnel_checksums * 2 > group.total();
-        let mut finding = self
-            .start(if tunnel { Cause::TunnelChecksumOffload } else { Cause::BadChecksum }, group);
+        let mut finding = self.start(
+            if tunnel { Cause::TUNNEL_CHECKSUM_OFFLOAD } else { Cause::BAD_CHECKSUM },
+            group,
+        );
         finding.summary = format!(
             "{} got a wrong checksum {}, which the receiver rejects.",
             count(group.total(), "packet"),

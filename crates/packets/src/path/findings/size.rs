@@ -32,7 +32,7 @@ impl Stretch<'_> {
         if !is_shown && (small > 0 || lost.lost.of(Kind::Data) < large) {
             return None;
         }
-        let mut finding = self.start(Cause::MtuExceeded, lost);
+        let mut finding = self.start(Cause::MTU_EXCEEDED, lost);
         finding.packets = Some(large);
         finding.summary = format!(
             "{} of {} bytes or more vanished {}, and none that large got through: {}.",

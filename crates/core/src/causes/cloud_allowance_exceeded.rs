@@ -1,0 +1,91 @@
+//! The cloud held packets back because the instance went over a limit.
+
+use super::prelude::*;
+use super::shared::nic;
+use crate::tables::drivers::Meaning;
+
+impl Cause {
+    pub const CLOUD_ALLOWANCE_EXCEEDED: Self = Self::new("cloud-allowance-exceeded");
+}
+
+pub const RULE: Rule = Rule {
+    cause: Cause::CLOUD_ALLOWANCE_EXCEEDED,
+    title: "cloud allowance exceeded",
+    needs: &[Need::DriverStats],
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+    ..Rule::BLANK
+};
+
+const DOC: &str = "\
+A cloud gives each instance allowances for bandwidth, packet rate, tracked connections and \
+calls to its link-local services (DNS, metadata, time). Beyond one, it queues or drops \
+packets outside the instance. Bursts of a few milliseconds are enough, so averages can look \
+far below the limit.
+
+The ENA driver shows it in the `*_allowance_exceeded` counters. They count queued and \
+dropped packets alike, so the number lost is not known.
+
+Smooth the bursts, spread the load, or use a larger instance type.";
+
+/// The word in a counter's name, the allowance, and what helps.
+const ALLOWANCES: &[(&str, &str, &str)] = &[
+    (
+        "bw_in",
+        "inbound bandwidth",
+        "Pace the senders, or move to an instance type with more bandwidth.",
+    ),
+    (
+        "bw_out",
+        "outbound bandwidth",
+        "Pace outgoing traffic (the fq qdisc), or move to a type with more bandwidth.",
+    ),
+    ("pps", "packet rate", "Send fewer, larger packets, or move to a larger instance type."),
+    (
+        "conntrack",
+        "tracked connections",
+        "Reuse connections, or write security group rules that need no tracking.",
+    ),
+    ("linklocal", "link-local requests", "Cache DNS and metadata answers on the host."),
+];
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    for mut loss in nic::losses(view, &[Meaning::Allowance]) {
+        loss.counters.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
+        let allowance = |label: &str| {
+            ALLOWANCES
+                .iter()
+                .find(|(word, ..)| label.ends_with(&format!("{word}_allowance_exceeded")))
+        };
+        let exceeded: Vec<_> =
+            loss.counters.iter().filter_map(|(label, _)| allowance(label)).collect();
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.packets = None;
+        finding.confidence = Confidence::Likely;
+        finding.path = nic::path(view, loss.spot, "cloud network");
+        finding.summary = format!(
+            "The cloud queued or dropped {} because the instance went over its allowance for {}.",
+            count(loss.packets, "packet"),
+            list(exceeded.iter().map(|(_, name, _)| name), 5),
+        );
+        for (.., remedy) in exceeded {
+            finding.remedy(*remedy, None);
+        }
+        finding.note("The counters do not tell queued packets from dropped ones.");
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![(
+            Scene::counters().device("ens5", None).driver("pps_allowance_exceeded", 784),
+            None,
+        )],
+        near_miss: vec![
+            Scene::counters().device("ens5", None).driver("conntrack_allowance_available", 615_471),
+        ],
+    }
+}

@@ -1,0 +1,82 @@
+//! Two packets raced to create the same conntrack entry.
+
+use super::prelude::*;
+use super::shared::conntrack;
+
+impl Cause {
+    pub const CONNTRACK_INSERT_RACE: Self = Self::new("conntrack-insert-race");
+}
+
+pub const RULE: Rule = Rule {
+    cause: Cause::CONNTRACK_INSERT_RACE,
+    title: "conntrack insert failed",
+    needs: &[Need::Conntrack],
+    watches: &["insert_failed"],
+    overlaps: &[SENDER],
+    outranks: &[Cause::CONNTRACK_TABLE_FULL],
+    settings: &["nf_conntrack"],
+    meets_merged: Merged::ReceivedUdp,
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+    ..Rule::BLANK
+};
+
+const DOC: &str = "\
+A conntrack entry is made when a connection's first packet arrives, and inserted when it \
+leaves. If another packet has inserted a clashing entry in between, the loser is dropped. \
+Parallel DNS queries from one socket through NAT are the classic case, and show as lookups \
+that take 5 seconds.
+
+Conntrack's `insert_failed` and `drop` rise together while `found` does not. `insert_failed` \
+alone, and `clash_resolve`, lose nothing.
+
+Randomise NAT ports fully, keep parallel queries off one socket, and run a kernel of 5.15 or \
+later.";
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    for spot in view.namespace_spots() {
+        let Some(loss) = conntrack::claim_failed_inserts(view, ledger, spot) else { continue };
+        let found = view.namespace(spot).conntrack.get("found");
+        let finding = ledger.book(RULE.cause, &loss);
+        finding.confidence = if found.is_some_and(|found| found.value() == 0) {
+            Confidence::Likely
+        } else {
+            Confidence::Possible
+        };
+        finding.path = view.lost_after(loss.course(view), "conntrack insert");
+        finding.summary = format!(
+            "{} lost a race to insert a conntrack entry: another packet had just taken the same addresses and ports.",
+            count(loss.packets, "packet"),
+        );
+        finding.remedy(
+            "Make NAT pick ports at random: fully-random in nftables, --random-fully in iptables.",
+            None,
+        );
+        finding.remedy("For DNS, add `options single-request-reopen` to resolv.conf, or run a cache on the node.", None);
+        if finding.confidence == Confidence::Possible {
+            finding.next_step(
+                "Read the counters twice. If `found` rises much faster than `insert_failed`, NAT is out of ports instead.",
+                view.command(spot, "conntrack -S"),
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![(
+            Scene::counters()
+                .conntrack("insert_failed", 7)
+                .conntrack("drop", 7)
+                .conntrack("found", 0),
+            Some(7),
+        )],
+        near_miss: vec![
+            Scene::counters().conntrack("insert_failed", 7).conntrack("drop", 0),
+            Scene::counters().conntrack("clash_resolve", 7),
+        ],
+    }
+}

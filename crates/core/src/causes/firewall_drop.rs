@@ -1,0 +1,246 @@
+//! An nftables or iptables rule or policy dropped the packet.
+
+mod blame;
+
+use std::collections::BTreeMap;
+
+use self::blame::{Basis, Blame, Readings};
+use super::prelude::*;
+use crate::model::{Content, DropRule, DropSite, Flow, IP_PROTOCOL_TCP};
+
+impl Cause {
+    pub const FIREWALL_DROP: Self = Self::new("firewall-drop");
+}
+
+pub const RULE: Rule = Rule {
+    cause: Cause::FIREWALL_DROP,
+    title: "dropped by the firewall",
+    needs: &[Need::Tracing],
+    signatures: &[SIGNATURE],
+    overlaps: &[SENDER],
+    meets_merged: Merged::Any,
+    may_be_intended: true,
+    doc: DOC,
+    check,
+    #[cfg(test)]
+    cases,
+    ..Rule::BLANK
+};
+
+const DOC: &str = "\
+A rule or a chain's policy said `drop` or `reject`. That is often intended, so these \
+findings rank last, and `--ignore firewall-drop` turns them harmless.
+
+The trace shows it as NETFILTER_DROP, without the rule. Conntrack's own drops look the same there \
+and are told apart by its counters. The rule is named from the rules' own counters, and by \
+following the traced packets through the ruleset; where several rules fit, they are listed \
+instead. Without tracing, only rules that have a counter are seen.
+
+A FIN or RST that conntrack no longer knows, broadcasts and link-local multicast are background.
+
+If the packets are wanted, accept them before that rule.";
+
+const SIGNATURE: Signature = Signature {
+    sites: &[
+        Site::reason("NETFILTER_DROP"),
+        Site::function("nf_hook_slow*"),
+        Site::function("nft_do_chain"),
+    ],
+    ..Signature::NONE
+};
+
+const COUNTER_ORIGIN: &str = "firewall: rule counters";
+const RULESET_ORIGIN: &str = "firewall: ruleset";
+
+fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
+    let mut sums = BTreeMap::new();
+    for snapshot in view.recording.snapshots.iter().skip(1) {
+        snapshot.firewalls.iter().for_each(|reading| reading.clone().add_to(&mut sums));
+    }
+    for spot in view.namespace_spots() {
+        let namespace = view.namespace(spot);
+        let sum = namespace.seen.and_then(|seen| sums.remove(&seen.id)).unwrap_or_default();
+        let readings = Readings::new(&sum);
+        let none_invalid = namespace.conntrack.get("invalid").is_some_and(|it| it.value() == 0);
+        let shares = match ledger.claim(spot, &SIGNATURE) {
+            Some(loss) => readings.share_out(loss, none_invalid),
+            None if view.is_traced() => continue,
+            None => (readings.risen())
+                .map(|(rule, rise)| {
+                    (Blame::Rule(rule, Basis::Counter), Loss::counted(spot, rise, Vec::new()))
+                })
+                .collect(),
+        };
+        for (blame, mut loss) in shares {
+            ledger.debit(loss.spot, Conntrack("drop"), loss.packets);
+            let first_new = ledger.findings().len();
+            late_closings(view, ledger, &blame, &mut loss);
+            let wanted =
+                background::without_broadcasts(view, ledger, RULE.cause, loss, "The firewall");
+            if let Blame::Rule(rule, _) = blame {
+                ledger.since(first_new).for_each(|it| it.place.rule = Some(label(rule)));
+            }
+            let Some(mut loss) = wanted.map(Loss::on_its_device) else { continue };
+            // The examples of a site that several rules share may be another rule's.
+            if matches!(blame, Blame::Rule(_, Basis::Counter | Basis::Examples)) {
+                loss.traced.iter_mut().for_each(|drops| drops.examples.clear());
+            }
+            let finding = ledger.book(RULE.cause, &loss);
+            let flow = loss.examples().find_map(|example| example.flow);
+            finding.path = view.lost_either_way(loss.course(view), "firewall");
+            match blame {
+                Blame::Rule(rule, basis) => {
+                    name_rule(view, finding, &loss, rule, basis, &readings);
+                    let_through(view, loss.spot, rule, flow, finding);
+                }
+                Blame::Undecided(rules) => list_candidates(view, finding, &loss, &rules),
+            }
+            finding.note("If this is intended, --ignore firewall-drop counts it as harmless.");
+        }
+    }
+}
+
+/// Conntrack forgets a half-closed connection after a minute, and then finds its last FIN invalid.
+fn late_closings<'a>(view: &View, ledger: &mut Ledger<'a>, blame: &Blame, loss: &mut Loss<'a>) {
+    let is_closing = |site: &DropSite| site.content == Some(Content::Closing);
+    let closings = loss.traced.iter().filter(|drops| is_closing(drops.site));
+    let counted = closings.map(|it| it.events.saturating_sub(it.blur)).fold(0, u64::saturating_add);
+    let invalid = view.namespace(loss.spot).conntrack.or_zero("invalid");
+    let is_for_invalid = matches!(blame, Blame::Rule(rule, _) if rule.only_invalid);
+    if !is_for_invalid && invalid < counted.max(1) {
+        return;
+    }
+    let Some(late) = loss.take(is_closing).map(Loss::on_its_device) else { return };
+    let summary = format!(
+        "{}: FINs and RSTs without data, of connections that conntrack no longer knew.",
+        dropped(view, &late)
+    );
+    let finding = background::book(ledger, RULE.cause, &late, "late closing packet", summary);
+    finding.path = view.lost_either_way(late.course(view), "firewall");
+}
+
+fn let_through(
+    view: &View,
+    spot: Spot,
+    rule: &DropRule,
+    flow: Option<Flow>,
+    finding: &mut Finding,
+) {
+    let command = rule.insertion.as_ref().zip(flow.or(rule.example)).map(|(insertion, flow)| {
+        view.command(spot, format!("{insertion} {}", accepting(insertion.starts_with("nft"), flow)))
+    });
+    let text = match command {
+        Some(_) => {
+            "If they are wanted, accept them earlier in that chain. This does so for the example's two addresses."
+        }
+        None => "If they are wanted, accept them earlier in that chain.",
+    };
+    finding.remedy(text, command);
+    finding.next_step("See the chain.", view.command(spot, &rule.listing));
+}
+
+/// A rule that accepts the flow, from any source port.
+fn accepting(is_nft: bool, Flow { ip_protocol, source, destination, ports }: Flow) -> String {
+    let protocol = if ip_protocol == IP_PROTOCOL_TCP { "tcp" } else { "udp" };
+    let ip = if source.is_ipv4() { "ip" } else { "ip6" };
+    match (is_nft, ports) {
+        (true, Some((_, port))) => {
+            format!("{ip} saddr {source} {ip} daddr {destination} {protocol} dport {port} accept")
+        }
+        (true, None) => format!(
+            "{ip} saddr {source} {ip} daddr {destination} meta l4proto {ip_protocol} accept"
+        ),
+        (false, Some((_, port))) => {
+            format!("-s {source} -d {destination} -p {protocol} --dport {port} -j ACCEPT")
+        }
+        (false, None) => format!("-s {source} -d {destination} -p {ip_protocol} -j ACCEPT"),
+    }
+}
+
+fn label(rule: &DropRule) -> String {
+    format!("{}: {}", rule.name, rule.text)
+}
+
+fn dropped(view: &View, loss: &Loss) -> String {
+    format!("The firewall dropped {}{}", count(loss.packets, "packet"), view.on_device(loss.spot))
+}
+
+fn name_rule(
+    view: &View,
+    finding: &mut Finding,
+    loss: &Loss,
+    rule: &DropRule,
+    basis: Basis,
+    readings: &Readings,
+) {
+    finding.place.rule = Some(label(rule));
+    finding.summary =
+        format!("{}, possibly as intended, by {} ({}).", dropped(view, loss), rule.name, rule.text);
+    match (readings.rise(rule.id).filter(|&rise| rise > 0), basis) {
+        (Some(rise), _) => {
+            finding.cite(format!("the rule's counter rose by {}", number(rise)), COUNTER_ORIGIN);
+        }
+        (None, Basis::Examples) => {
+            finding.cite("no other rule can drop the packets that were sampled", RULESET_ORIGIN);
+            let rivals = readings.rivals(rule, loss);
+            let rivals = match list(rivals.iter().map(|rival| &rival.name), 3) {
+                names if names.is_empty() => "other rules".to_owned(),
+                names => names,
+            };
+            finding.note(format!(
+                "The rule was judged from samples. The count includes any packets of the same device and protocol that {rivals} dropped unsampled; `counter` in the rules would tell them apart."
+            ));
+        }
+        (None, _) => finding.cite("no other rule can have dropped them", RULESET_ORIGIN),
+    }
+    if let Some(flow) = rule.example.filter(|_| loss.examples().next().is_none()) {
+        finding.cite(format!("for example {flow}"), crate::ledger::TRACE_ORIGIN);
+    }
+}
+
+fn list_candidates(view: &View, finding: &mut Finding, loss: &Loss, rules: &[&DropRule]) {
+    finding.summary = format!("{}, possibly as intended.", dropped(view, loss));
+    let Some(first) = rules.first() else {
+        finding.remedy(
+            "If they are wanted, accept them before the rule or policy that matches them.",
+            None,
+        );
+        finding.next_step("Find that rule.", view.command(loss.spot, "nft list ruleset"));
+        if !loss.has_site(|site| site.function.starts_with("nft_")) {
+            finding.next_step(
+                "With iptables, look for the counter that rises.",
+                view.command(loss.spot, "iptables-save -c"),
+            );
+        }
+        return;
+    };
+    let names = rules.iter().map(|rule| format!("{} ({})", rule.name, rule.text));
+    finding.summary += &format!(" The candidates are {}.", list(names, 3));
+    for rule in rules {
+        finding.cite(format!("candidate {}", label(rule)), RULESET_ORIGIN);
+    }
+    finding.next_step(
+        "To count each rule's part, put `counter` before its verdict (for a policy, end the chain with `counter drop`) and watch again.",
+        view.command(loss.spot, &first.listing),
+    );
+}
+
+#[cfg(test)]
+fn cases() -> Cases {
+    Cases {
+        fire: vec![
+            (
+                Scene::traced()
+                    .drops("NETFILTER_DROP", "nft_do_chain", 33)
+                    .protocol("IpOutDiscards", 33),
+                Some(33),
+            ),
+            (Scene::traced().drops("", "nf_hook_slow", 33), Some(33)),
+        ],
+        near_miss: vec![Scene::traced().conntrack("drop", 33).entries(100, 100).drops(
+            "NETFILTER_DROP",
+            "nf_hook_slow",
+            33,
+        )],
+    }
+}

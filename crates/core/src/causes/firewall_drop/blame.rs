@@ -1,0 +1,160 @@
+//! Shares a namespace's firewall drops out among its rules.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use crate::causes::prelude::*;
+use crate::model::{DropRule, DropSite, Firewall, RuleId, Suspects};
+
+/// How sure it is that a rule made the drops, the least sure last.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Basis {
+    /// No other rule can drop packets of that device and protocol.
+    OnlyOne,
+    Counter,
+    /// It is the only rule for the packets that were sampled.
+    Examples,
+}
+
+pub enum Blame<'a> {
+    Rule(&'a DropRule, Basis),
+    /// These may have had a part in it; none if the rules could not be read or narrowed down.
+    Undecided(Vec<&'a DropRule>),
+}
+
+/// `None` when the rules are too many to list.
+type Candidates = Option<BTreeSet<RuleId>>;
+
+/// All readings of one namespace's ruleset over the window.
+pub struct Readings<'f> {
+    rules: BTreeMap<RuleId, &'f DropRule>,
+    /// For any packet, and for the examples.
+    suspects: HashMap<&'f DropSite, [Candidates; 2]>,
+}
+
+impl<'f> Readings<'f> {
+    pub fn new(sum: &'f Firewall) -> Self {
+        let lists = |it: &'f Suspects| (&it.site, [it.of_any.clone(), it.of_examples.clone()]);
+        Self {
+            rules: sum.rules.iter().map(|rule| (rule.id, rule)).collect(),
+            suspects: sum.suspects.iter().map(lists).collect(),
+        }
+    }
+
+    /// How far its counter rose, if that is known.
+    pub fn rise(&self, rule: RuleId) -> Option<u64> {
+        self.rules.get(&rule)?.packets
+    }
+
+    pub fn risen(&self) -> impl Iterator<Item = (&'f DropRule, u64)> {
+        let counted = self.rules.values().filter_map(|&rule| Some((rule, self.rise(rule.id)?)));
+        counted.filter(|(_, rise)| *rise > 0)
+    }
+
+    /// The other rules without a counter that can drop packets of the loss's devices and protocols.
+    pub fn rivals(&self, rule: &DropRule, loss: &Loss) -> Vec<&'f DropRule> {
+        let lists = loss.traced.iter().filter_map(|drops| self.suspects.get(drops.site));
+        let ids: BTreeSet<_> = lists.flat_map(|[of_any, _]| of_any).flatten().collect();
+        let others = ids.into_iter().filter(|&&id| id != rule.id && self.rise(id).is_none());
+        others.filter_map(|id| self.rules.get(id).copied()).collect()
+    }
+
+    /// One part for each rule that is known to have dropped, and for each device with other drops.
+    pub fn share_out<'a>(&self, loss: Loss<'a>, none_invalid: bool) -> Vec<(Blame<'f>, Loss<'a>)> {
+        let suspects = |site: &DropSite| {
+            let mut lists = self.suspects.get(site).cloned().unwrap_or_default();
+            for list in lists.iter_mut().flatten() {
+                list.retain(|id| {
+                    self.rules.get(id).is_some_and(|it| !(none_invalid && it.only_invalid))
+                });
+            }
+            lists
+        };
+        let mut shares = Shares { empty: loss.emptied(), named: BTreeMap::new() };
+        let mut open = Vec::new();
+        for drops in loss.traced {
+            let [of_any, of_examples] = suspects(drops.site);
+            // Conntrack, IPVS and others drop here too: the examples must fit the rule.
+            match only(&of_any).filter(|_| of_any == of_examples) {
+                Some(rule) => shares.give(rule, Basis::OnlyOne, drops),
+                None => open.push((drops, of_any, of_examples)),
+            }
+        }
+        // Counters go first to the sites where the examples show their rule at work.
+        for by_examples in [true, false] {
+            for (rule, rise) in self.risen() {
+                open.sort_by_key(|(drops, ..)| (drops.events != rise, Reverse(drops.events)));
+                for (drops, of_any, of_examples) in &mut open {
+                    let list = if by_examples { &of_examples } else { &of_any };
+                    if list.as_ref().map_or(!by_examples, |list| list.contains(&rule.id)) {
+                        let part = drops.split_off(rise.saturating_sub(shares.events(rule.id)));
+                        shares.give(rule.id, Basis::Counter, part);
+                    }
+                }
+            }
+        }
+        let mut undecided: BTreeMap<Spot, (BTreeSet<RuleId>, Loss)> = BTreeMap::new();
+        for (drops, of_any, of_examples) in open.into_iter().filter(|it| it.0.events > 0) {
+            let uncounted = |list: &Candidates| -> Candidates {
+                Some(list.as_ref()?.iter().copied().filter(|&id| self.rise(id).is_none()).collect())
+            };
+            let (rest_of_any, rest) = (uncounted(&of_any), uncounted(&of_examples));
+            // A counter is read a moment after the trace, so under steady loss it is a little off.
+            let is_steady = drops.blur > 0 || rest_of_any.as_ref().is_some_and(BTreeSet::is_empty);
+            let is_near = |id: &RuleId| drops.events <= drops.blur.max(shares.events(*id) / 20);
+            let counted = of_examples.iter().flatten().copied().filter(is_near);
+            let nearest = counted.max_by_key(|id| shares.events(*id)).filter(|_| is_steady);
+            let fits_ruleset = of_examples.as_ref().is_some_and(|list| !list.is_empty());
+            match (only(&rest_of_any), only(&rest), nearest) {
+                (_, None, Some(rule)) => shares.give(rule, Basis::Counter, drops),
+                (Some(rule), ..) if fits_ruleset => shares.give(rule, Basis::OnlyOne, drops),
+                (_, Some(rule), _) => shares.give(rule, Basis::Examples, drops),
+                _ => {
+                    let (candidates, part) = undecided
+                        .entry(drops.spot)
+                        .or_insert_with(|| (BTreeSet::new(), shares.empty.clone()));
+                    let listed = rest.filter(|rest| !rest.is_empty()).or(rest_of_any);
+                    candidates.extend(listed.into_iter().flatten());
+                    add(part, drops);
+                }
+            }
+        }
+        let named = (shares.named.into_iter())
+            .map(|(id, (basis, part))| (Blame::Rule(self.rules[&id], basis), part));
+        let undecided = undecided.into_values().map(|(candidates, part)| {
+            let mut rules: Vec<_> = candidates.iter().map(|id| self.rules[id]).collect();
+            rules.sort_by_key(|rule| &rule.name);
+            (Blame::Undecided(rules), part)
+        });
+        named.chain(undecided).map(|(blame, part)| (blame, part.on_its_device())).collect()
+    }
+}
+
+struct Shares<'a> {
+    empty: Loss<'a>,
+    named: BTreeMap<RuleId, (Basis, Loss<'a>)>,
+}
+
+impl<'a> Shares<'a> {
+    fn give(&mut self, rule: RuleId, basis: Basis, drops: TracedDrops<'a>) {
+        if drops.events > 0 {
+            let share = self.named.entry(rule).or_insert_with(|| (basis, self.empty.clone()));
+            share.0 = share.0.max(basis);
+            add(&mut share.1, drops);
+        }
+    }
+
+    fn events(&self, rule: RuleId) -> u64 {
+        let traced = self.named.get(&rule).into_iter().flat_map(|(_, part)| &part.traced);
+        traced.map(|drops| drops.events).fold(0, u64::saturating_add)
+    }
+}
+
+fn add<'a>(loss: &mut Loss<'a>, drops: TracedDrops<'a>) {
+    loss.packets = loss.packets.saturating_add(drops.packets);
+    loss.traced.push(drops);
+}
+
+fn only(candidates: &Candidates) -> Option<RuleId> {
+    candidates.as_ref().filter(|list| list.len() == 1)?.first().copied()
+}

@@ -1,0 +1,79 @@
+//! One file for each cause: its id, documentation, evidence, check, remedies and cases.
+
+mod precedence;
+mod rule;
+pub(crate) mod shared;
+#[cfg(test)]
+pub(crate) mod tests;
+
+pub(crate) use precedence::in_order_of_claims;
+pub(crate) use rule::{Need, Rule, rule};
+pub use rule::{UnknownCause, counts_loss, log_lines};
+
+macro_rules! causes {
+    ($($cause:ident,)*) => {
+        $(mod $cause;)*
+        pub(crate) const RULES: &[Rule] = &[$($cause::RULE,)*];
+    };
+}
+
+// In the order of a packet's way, which is the manual's. No verdict depends on it.
+causes! {
+    physical_link_errors,
+    nic_ring_overflow,
+    bond_lacp_down,
+    cloud_allowance_exceeded,
+    softnet_backlog_full,
+    qdisc_drop,
+    bpf_program_drop,
+    tap_queue_full,
+    tap_phantom_full,
+    bridge_drop,
+    ovs_upcall_lost,
+    ovs_flow_drop,
+    tunnel_gro_merge,
+    tunnel_checksum_offload,
+    mtu_exceeded,
+    no_route,
+    ttl_exceeded,
+    rp_filter,
+    bad_checksum,
+    ip_reassembly_failure,
+    neighbour_unresolved,
+    neighbour_table_overflow,
+    firewall_drop,
+    conntrack_table_full,
+    conntrack_insert_race,
+    nat_port_exhaustion,
+    udp_rcvbuf_overflow,
+    udp_no_listener,
+    tcp_rcvbuf_overflow,
+    listen_queue_overflow,
+    tcp_memory_pressure,
+    path_loss,
+    other_kernel_drop,
+    unexplained_drop,
+    unhandled_protocol,
+    inactive_bond_slave,
+    fec_corrected_bits,
+    conntrack_eviction,
+    unused_port,
+}
+
+/// What most causes use.
+pub(crate) mod prelude {
+    pub(crate) use super::rule::{Merged, Need, Rule, Turn};
+    pub(crate) use super::shared::advice::*;
+    pub(crate) use super::shared::background;
+    #[cfg(test)]
+    pub(crate) use super::tests::scene::{Cases, Scene};
+    pub(crate) use crate::finding::{Confidence, Finding, Severity};
+    pub(crate) use crate::ledger::Counter::{self, Conntrack, Link, Protocol};
+    pub(crate) use crate::ledger::overlaps::*;
+    pub(crate) use crate::ledger::{Ledger, Loss, Signature};
+    pub(crate) use crate::model::Cause;
+    pub(crate) use crate::setting::{DeviceKnob, Value};
+    pub(crate) use crate::tables::Site;
+    pub(crate) use crate::text::{bit_rate, count, list, number, percent, share, shell_word};
+    pub(crate) use crate::view::{Direction, Spot, Stage, TracedDrops, View};
+}

@@ -1,0 +1,169 @@
+//! What a cause's file declares, and what the rest of the program asks of it.
+
+use std::collections::HashSet;
+use std::str::FromStr;
+use std::sync::LazyLock;
+
+use super::RULES;
+use crate::ledger::overlaps::Overlaps;
+use crate::ledger::{Ledger, Signature};
+use crate::model::Cause;
+use crate::tables::drivers;
+use crate::view::View;
+
+pub struct Rule {
+    pub cause: Cause,
+    /// A few words for a heading.
+    pub title: &'static str,
+    /// Paragraphs of Markdown: what it is, how it shows, what helps.
+    pub doc: &'static str,
+    /// The input without which the check is blind.
+    pub needs: &'static [Need],
+    pub signatures: &'static [Signature],
+    /// Counters that can show it, besides those of its signatures and the drivers' tables.
+    pub watches: &'static [&'static str],
+    /// Words of the kernel messages that it reads.
+    pub log_lines: &'static [&'static str],
+    /// The other counters that its packets move.
+    pub overlaps: Overlaps,
+    pub turn: Turn,
+    /// Causes that share evidence with it, and get only what it leaves. So do those that they outrank.
+    pub outranks: &'static [Cause],
+    /// Words in the names of the settings that can bring it about.
+    pub settings: &'static [&'static str],
+    pub meets_merged: Merged,
+    /// An operator may well want these drops, so they rank below all other loss.
+    pub may_be_intended: bool,
+    /// Scanners, restarts and stray packets cause a little of it on any network.
+    pub is_everyday: bool,
+    pub check: for<'a> fn(&'a View<'a>, &mut Ledger<'a>),
+    #[cfg(test)]
+    pub cases: fn() -> super::tests::scene::Cases,
+}
+
+impl Rule {
+    pub const BLANK: Self = Self {
+        cause: Cause::new(""),
+        title: "",
+        doc: "",
+        needs: &[],
+        signatures: &[],
+        watches: &[],
+        log_lines: &[],
+        overlaps: &[],
+        turn: Turn::Own,
+        outranks: &[],
+        settings: &[],
+        meets_merged: Merged::None,
+        may_be_intended: false,
+        is_everyday: false,
+        check: |_, _| {},
+        #[cfg(test)]
+        cases: || unreachable!("every cause has cases"),
+    };
+}
+
+/// What a check claims. Each kind waits for all of those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Turn {
+    /// The evidence of its own cause.
+    Own,
+    RestOfTrace,
+    RestOfCounters,
+    /// Nothing: it concludes from what the others found.
+    Inference,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    Tracing,
+    Links,
+    DriverStats,
+    Softnet,
+    Qdiscs,
+    Protocols,
+    Conntrack,
+    Neighbours,
+}
+
+/// Which traffic a cause can meet while it is merged, when counters take many packets for one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Merged {
+    None,
+    ReceivedUdp,
+    Received,
+    Any,
+}
+
+/// `None` for the cause of a newer version.
+pub fn rule(cause: Cause) -> Option<&'static Rule> {
+    RULES.iter().find(|rule| rule.cause == cause)
+}
+
+impl Cause {
+    /// Those that this version knows, in the order of a packet's way from the wire to the socket.
+    pub fn all() -> impl Iterator<Item = Cause> + Clone {
+        RULES.iter().map(|rule| rule.cause)
+    }
+
+    pub fn title(&self) -> &str {
+        rule(*self).map_or(self.name(), |rule| rule.title)
+    }
+
+    pub fn documentation(self) -> Option<&'static str> {
+        rule(self).map(|rule| rule.doc)
+    }
+
+    pub fn may_be_intended(self) -> bool {
+        rule(self).is_some_and(|rule| rule.may_be_intended)
+    }
+
+    /// Whether no counter shows it.
+    pub fn needs_tracing(self) -> bool {
+        rule(self).is_some_and(|rule| rule.needs.contains(&Need::Tracing))
+    }
+}
+
+/// Whether some cause reads a counter of this name as a sign of loss. For those that a driver names,
+/// see [`drivers::bears_on_loss`].
+pub fn counts_loss(name: &str) -> bool {
+    static NAMES: LazyLock<HashSet<&str>> = LazyLock::new(|| {
+        let of_rule = |rule: &'static Rule| {
+            let signed = rule.signatures.iter().flat_map(|it| it.counters.iter().chain(it.hints));
+            let overlapping = rule.overlaps.iter().copied().flatten().flat_map(|overlap| overlap.1);
+            let counters = signed.chain(overlapping).filter_map(|counter| counter.name());
+            counters.chain(rule.watches.iter().copied())
+        };
+        RULES.iter().flat_map(of_rule).collect()
+    });
+    NAMES.contains(name) || drivers::is_generic(name)
+}
+
+/// Words of all the kernel messages that some cause reads.
+pub fn log_lines() -> impl Iterator<Item = &'static str> {
+    RULES.iter().flat_map(|rule| rule.log_lines).copied()
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "unknown cause {given:?}; the closest is {closest}, and `dropsleuth explain` lists them all"
+)]
+pub struct UnknownCause {
+    given: String,
+    closest: Cause,
+}
+
+/// For what a person typed, which must be a cause of this version.
+impl FromStr for Cause {
+    type Err = UnknownCause;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let wanted = text.trim().to_lowercase().replace('_', "-").replace("neighbor", "neighbour");
+        let likeness = |cause: &Cause| strsim::sorensen_dice(cause.name(), &wanted);
+        let closest = Cause::all().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+        match closest.unwrap_or(Cause::UNEXPLAINED_DROP) {
+            closest if closest.name() == wanted => Ok(closest),
+            closest => Err(UnknownCause { given: text.to_owned(), closest }),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! What several causes have in common.
+
+pub mod advice;
+pub mod background;
+pub mod bugs;
+pub mod conntrack;
+pub mod nic;
+pub mod nic_length_errors;
+pub mod sockets;
+pub mod taps;
+pub mod tunnels;

@@ -1,0 +1,6 @@
+mod ledger;
+mod nics;
+mod precedence;
+mod remedies;
+pub mod scene;
+mod tap_readers;
