@@ -28,6 +28,8 @@ const LEFT_OUT: &[&str] = &[
     "healthy",
     "conntrack-eviction",
     "conntrack-table-full-",
+    // Its count shows, but its queue is read only from a live host.
+    "other-kernel-drop-macvlan",
 ];
 
 fn lost_by_cause(report: &Report) -> BTreeMap<Cause, u64> {

@@ -1,5 +1,6 @@
 //! What a cause's file declares, and what the rest of the program asks of it.
 
+use std::cmp::Ordering;
 use std::collections::HashSet;
 use std::str::FromStr;
 use std::sync::LazyLock;
@@ -121,6 +122,26 @@ impl Cause {
     /// Whether no counter shows it.
     pub fn needs_tracing(self) -> bool {
         rule(self).is_some_and(|rule| rule.needs.contains(&Need::Tracing))
+    }
+}
+
+/// By a packet's way; those of a newer version come last.
+impl Ord for Cause {
+    fn cmp(&self, other: &Self) -> Ordering {
+        if self == other {
+            return Ordering::Equal;
+        }
+        match Cause::all().find(|known| known == self || known == other) {
+            Some(first) if first == *self => Ordering::Less,
+            Some(_) => Ordering::Greater,
+            None => self.name().cmp(other.name()),
+        }
+    }
+}
+
+impl PartialOrd for Cause {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

@@ -23,8 +23,7 @@ pub(crate) fn diagnose_with(recording: &Recording, rules: &[&Rule]) -> Report {
     }
     totals::weigh(&view, &mut ledger);
     let (mut findings, notes, set_aside) = ledger.close();
-    findings
-        .sort_by_cached_key(|finding| RULES.iter().position(|rule| rule.cause == finding.cause));
+    findings.sort_by_key(|finding| finding.cause);
     merged::qualify(&view, &mut findings);
     guest::explain(&view, &mut findings);
     known_bugs::annotate(&view, &mut findings);
