@@ -9,7 +9,8 @@ status=0
 
 check() {
     local started=$SECONDS output
-    if output=$("$@" 2>&1 </dev/null); then
+    # A test program also succeeds when its filter matches nothing.
+    if output=$("$@" 2>&1 </dev/null) && [[ $output != *'running 0 tests'* ]]; then
         printf 'ok     %3d s  %s\n' $((SECONDS - started)) "${*##*/}"
     else
         printf 'FAILED %3d s  %s\n%s\n' $((SECONDS - started)) "${*##*/}" "$output"

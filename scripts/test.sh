@@ -13,6 +13,5 @@ if grep -q 'SKIPPED (' "$log"; then
 fi
 if grep -q 'SKIPPED (needs root)' "$log"; then
     echo 'To run the tests that need root: make test SUDO_TESTS=1'
-    [[ ! -v DROPSLEUTH_REQUIRE_ROOT ]] || status=1
 fi
 exit "$status"

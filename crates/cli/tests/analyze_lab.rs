@@ -8,6 +8,7 @@ use std::fs;
 use dropsleuth_core::report::{Cause, Report};
 use dropsleuth_lab::needs_root;
 use support::dropsleuth;
+use support::faults::skip_fault;
 
 /// Prints each namespace's counters as an engineer would paste them.
 const PASTE: &str = r#"
@@ -61,7 +62,8 @@ fn pasted_output_gives_the_same_causes_and_counts() {
             PASTE,
             &paste,
         ]);
-        if live.stderr.contains("cannot show") {
+        if live.stderr.contains("this host cannot") {
+            skip_fault(fault, &live.stderr);
             continue;
         }
         let live = live.expect_status(0);

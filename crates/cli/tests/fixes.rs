@@ -3,13 +3,13 @@
 mod support;
 
 use std::fs;
-use std::io::Write;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use dropsleuth_core::report::Report;
 use dropsleuth_lab::{FAULTS, Fault, Lab, Netns, Unsupported, needs_root};
 use dropsleuth_linux::rig::{TunMode, create_tun};
+use support::faults::skip_fault;
 use support::load::with_load;
 use support::{Outcome, command};
 
@@ -92,7 +92,7 @@ fn try_fixes(faults: impl Iterator<Item = &'static Fault>) {
     for fault in faults.filter(|fault| !is_in(NOT_TRIED, fault)) {
         match try_fix(fault) {
             Err(error) if error.downcast_ref::<Unsupported>().is_some() => {
-                let _ = writeln!(std::io::stderr(), "SKIPPED (kernel): {error:#}");
+                skip_fault(fault, &format!("{error:#}"));
             }
             Err(error) => failures.push(format!("{}: {error:#}", fault.name)),
             Ok(()) => {}
@@ -111,7 +111,7 @@ fn try_fix(fault: &Fault) -> Result<()> {
     let report = diagnose(&mut lab, traced)?;
     lab.count()?;
     if !lab.is_harmful() {
-        let _ = writeln!(std::io::stderr(), "SKIPPED (kernel): it lacks the bug of {}", fault.name);
+        skip_fault(fault, "this kernel lacks the bug");
         return Ok(());
     }
     ensure!(report.has_loss(), "no loss was found");

@@ -2,12 +2,13 @@
 
 mod support;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::process::{Child, Stdio};
 
 use dropsleuth_lab::{FAULTS, needs_root, wait_until};
 use dropsleuth_linux::netns;
 use rustix::process::{Pid, Signal, kill_process};
+use support::faults::skip_fault;
 use support::{Outcome, command, dropsleuth};
 
 /// Runs every fault, and fails with the mistakes of all of them. `analyze` must find the same
@@ -20,7 +21,7 @@ fn check_every_fault(flags: &[&str], environment: &[(&str, &str)]) {
         let mut run = command(["lab", "run", fault.name, "--check", "--json", "--save"]);
         let live = Outcome::of(run.arg(&recording).args(flags).envs(environment.iter().copied()));
         if live.stderr.contains("this host cannot") {
-            let _ = writeln!(std::io::stderr(), "SKIPPED (kernel): {}", live.stderr.trim());
+            skip_fault(fault, &live.stderr);
         } else if live.status != Some(0) {
             failures.push(format!("{}: {}", fault.name, live.stderr.trim()));
         } else {

@@ -43,6 +43,6 @@ pub use link::{Family, Link, Port};
 pub use netns::{Netns, remove_stale_namespaces};
 pub use overlay::Overlay;
 pub use owner::Owner;
-pub use root::{is_root, skip_without_root};
+pub use root::{is_root, skip, skip_without_root};
 pub use truth::{Expected, Truth};
 pub use wait::{stop_when, wait_until};

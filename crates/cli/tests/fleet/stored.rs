@@ -191,7 +191,7 @@ fn prometheus_gives_exact_counts_and_the_page_shows_them() {
 fn victoria_metrics_gives_the_same() {
     let has = |program| std::process::Command::new(program).arg("--version").output().is_ok();
     if !has("victoria-metrics") && !has("apt-get") {
-        return eprintln!("skipped: this distribution has no package of VictoriaMetrics");
+        return dropsleuth_lab::skip("VictoriaMetrics, which this distribution lacks");
     }
     let samples = simulate();
     check(&Server::victoria_metrics(&samples.text), samples.end_s, &[]);

@@ -1,6 +1,7 @@
 //! Running the binary and reading its report, for all of the tests in this directory.
 #![allow(dead_code, reason = "each test file uses its own part")]
 
+pub mod faults;
 pub mod files;
 pub mod load;
 pub mod schema;

@@ -148,7 +148,7 @@ fn a_process_is_moved_only_if_it_is_still_the_same() {
     let (desk, sleeper) = (Desk::new(), Helper::start(Command::new("sleep").arg("120")));
     let old = sleeper.cpus();
     let Some((first, _)) = old.split_once(['-', ',']) else {
-        return eprintln!("SKIPPED (needs two CPUs): moving a process");
+        return dropsleuth_lab::skip("two CPUs");
     };
     let step = |started: String| {
         json!([{"setting": "process-affinity", "pid": sleeper.pid(),
