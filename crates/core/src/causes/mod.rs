@@ -58,6 +58,7 @@ causes! {
     fec_corrected_bits,
     conntrack_eviction,
     unused_port,
+    time_squeeze,
 }
 
 /// What most causes use.
