@@ -6,12 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use dropsleuth_core::report::Report;
 use dropsleuth_linux::apply::{JournalId, Outcome, Store, Undone};
-use maud::html;
 
 use crate::files::{self, Kind};
-use crate::output::{self, Section, Status, note};
-use crate::render::html::page;
-use crate::render::terminal::Terminal;
+use crate::output::{self, Status, note};
+use crate::render::document::{Document, Section};
+use crate::render::{html, terminal};
 
 #[derive(clap::Args)]
 pub struct CommonArgs {
@@ -40,13 +39,11 @@ impl CommonArgs {
     }
 
     /// Shows what is about to happen, and goes on only after a yes.
-    pub fn ask(&self, question: &str, show: impl FnOnce(&mut Terminal)) -> Result<()> {
+    pub fn ask(&self, question: &str, show: impl FnOnce(&mut Document)) -> Result<()> {
         if self.yes {
             return Ok(());
         }
-        let mut text = Terminal::new();
-        show(&mut text);
-        write!(anstream::stderr(), "{}\n{question} [y/N] ", text.finish())?;
+        write!(anstream::stderr(), "{}\n{question} [y/N] ", terminal::text(show))?;
         let (input, mut answer) = (std::io::stdin(), String::new());
         if !input.is_terminal() {
             note("");
@@ -64,12 +61,10 @@ impl CommonArgs {
         if self.json {
             output::print_json(&output::report_json(&Report::default(), &[result])?)?;
         } else {
-            let mut text = Terminal::new();
-            result.text(&mut text);
-            output::print(&text.finish())?;
+            output::print(&terminal::text(|doc| doc.section(result)))?;
         }
         if let Some(path) = &self.html {
-            files::save_page(path, page(title, "", html! { section { (result.html()) } }))?;
+            files::save_page(path, html::page(title, "", |doc| doc.section(result)))?;
         }
         Ok(Status::Done)
     }

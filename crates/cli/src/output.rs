@@ -6,14 +6,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use dropsleuth_core::model::Recording;
 use dropsleuth_core::report::{Cause, Report};
-use dropsleuth_core::text::printable;
-use maud::Markup;
 use serde_json::Value;
 
 use crate::files::{self, Kind};
-use crate::redaction;
-use crate::render::terminal::{LOSS, RISK, Terminal};
-use crate::render::{self, html};
+use crate::redaction::{self, presentable};
+use crate::render::document::{Section, Tone};
+use crate::render::{self, terminal};
 
 /// Of a JSON report that is read back.
 pub const LARGEST_REPORT_MIB: u64 = 32;
@@ -36,22 +34,6 @@ impl Status {
             Some(_) => Status::Inconclusive,
             None => Status::Done,
         }
-    }
-}
-
-/// What a command shows besides its findings, in each of the three forms.
-pub trait Section {
-    /// Extra top-level keys of the JSON report.
-    fn json(&self) -> Vec<(&'static str, Value)>;
-
-    fn text(&self, out: &mut Terminal);
-
-    /// A fragment of the page, styled with the variables and classes of `page.css`.
-    fn html(&self) -> Markup;
-
-    /// Whether it stands above the findings in the terminal. On the page, findings come first.
-    fn leads(&self) -> bool {
-        true
     }
 }
 
@@ -99,7 +81,7 @@ impl OutputArgs {
             print(&render::report::text(&report, sections, self.all))?;
         }
         if let Some(path) = &self.html {
-            files::save_page(path, html::report_page(&report, sections))?;
+            files::save_page(path, render::report::page(&report, |_| {}, sections))?;
         }
         Ok(Status::of(&report))
     }
@@ -144,22 +126,19 @@ pub fn json_line(value: Value) -> String {
     format!("{}\n", redaction::json(value))
 }
 
-/// Outside text, made fit to be shown.
-pub fn presentable(text: &str) -> String {
-    printable(&redaction::text(text)).into_owned()
-}
-
 /// Progress. A terminal that is gone must not stop the work halfway.
 pub fn note(text: &str) {
     let _ = writeln!(std::io::stderr(), "{}", presentable(text));
 }
 
 pub fn warn(message: &str) {
-    let _ = writeln!(anstream::stderr(), "{RISK}warning:{RISK:#} {}", presentable(message));
+    let style = terminal::style(Tone::Risk);
+    let _ = writeln!(anstream::stderr(), "{style}warning:{style:#} {}", presentable(message));
 }
 
 pub fn complain(error: &anyhow::Error) {
     let message = format!("{error:#}");
     let lines: Vec<_> = message.lines().map(presentable).collect();
-    let _ = writeln!(anstream::stderr(), "{LOSS}error:{LOSS:#} {}", lines.join("\n       "));
+    let style = terminal::style(Tone::Loss);
+    let _ = writeln!(anstream::stderr(), "{style}error:{style:#} {}", lines.join("\n       "));
 }

@@ -1,7 +1,7 @@
 //! `--redact`, for the whole process.
 //!
 //! No command redacts by itself. Each kind of output has one way out, which calls this module:
-//! `Terminal`, `html::page`, `files::save_recording`, and the JSON and messages of `output`.
+//! `terminal::text`, `html::page`, `files::save_recording`, and the JSON and messages of `output`.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
@@ -9,6 +9,7 @@ use std::sync::{Mutex, OnceLock, PoisonError, mpsc};
 use std::time::Duration;
 
 use dropsleuth_core::redact::Redactor;
+use dropsleuth_core::text::printable;
 use maud::{Markup, PreEscaped, html};
 use serde_json::Value;
 
@@ -48,6 +49,11 @@ pub fn learn_list(text: &str) {
 
 pub fn text(text: &str) -> String {
     with(|redactor| own_name_learnt(redactor).text(text)).unwrap_or_else(|| text.to_owned())
+}
+
+/// Outside text, made fit to be shown.
+pub fn presentable(outside: &str) -> String {
+    printable(&text(outside)).into_owned()
 }
 
 /// A host that is called `server` or `vm` keeps its name in sentences, but not in a heading.

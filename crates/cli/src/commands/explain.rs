@@ -5,7 +5,10 @@ use dropsleuth_core::report::Cause;
 use serde_json::json;
 
 use crate::output::{Status, print, print_json};
-use crate::render::terminal::{Align, BOLD, DIM, PLAIN, Terminal};
+use crate::render::document::Align::Left;
+use crate::render::document::Tone::{Bold, Dim, Plain};
+use crate::render::document::{Document, Table};
+use crate::render::terminal;
 
 /// Tell what a cause means, how it shows and what helps
 #[derive(clap::Args)]
@@ -31,7 +34,10 @@ pub fn run(args: Args) -> Result<Status> {
     } else if args.markdown {
         print(&markdown(causes))?;
     } else {
-        print(&args.cause.map_or_else(list, page))?;
+        print(&terminal::text(|doc| match args.cause {
+            Some(cause) => describe(doc, cause),
+            None => list(doc),
+        }))?;
     }
     Ok(Status::Done)
 }
@@ -40,23 +46,19 @@ fn paragraphs(cause: Cause) -> impl Iterator<Item = &'static str> {
     cause.documentation().into_iter().flat_map(|text| text.split("\n\n"))
 }
 
-fn list() -> String {
-    let mut out = Terminal::new();
+fn list(doc: &mut Document) {
     let rows = Cause::all().map(|cause| vec![cause.name().into(), cause.title().into()]);
-    out.table(&[("Cause", Align::Left), ("Meaning", Align::Left)], rows);
-    out.gap();
-    out.line(&[(DIM, "`dropsleuth explain CAUSE` tells how it shows and what helps.")]);
-    out.finish()
+    doc.table(Table::new(&[("Cause", Left), ("Meaning", Left)], rows));
+    doc.gap();
+    doc.line(&[(Dim, "`dropsleuth explain CAUSE` tells how it shows and what helps.")]);
 }
 
-fn page(cause: Cause) -> String {
-    let mut out = Terminal::new();
-    out.line(&[(BOLD, cause.name()), (PLAIN, ": "), (PLAIN, cause.title())]);
+fn describe(doc: &mut Document, cause: Cause) {
+    doc.line(&[(Bold, cause.name()), (Plain, ": "), (Plain, cause.title())]);
     for paragraph in paragraphs(cause) {
-        out.gap();
-        out.paragraph((PLAIN, "  "), (PLAIN, paragraph));
+        doc.gap();
+        doc.fact((Plain, "  "), paragraph);
     }
-    out.finish()
 }
 
 fn markdown(causes: &[Cause]) -> String {

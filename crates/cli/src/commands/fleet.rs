@@ -98,7 +98,7 @@ pub fn run(mut args: Args) -> Result<Status> {
     output::learn_names_in(&report, &[&overview])?;
     let short = overview.shortened(&report);
     if let Some(path) = args.output.html.take() {
-        files::save_page(&path, render::fleet::page(&short, &overview))?;
+        files::save_page(&path, render::report::page(&short, |doc| doc.section(&overview), &[]))?;
     }
     let status = args.output.emit(if args.output.json { report } else { short }, &[&overview])?;
     if !overview.is_blind() {

@@ -16,7 +16,10 @@ use serde_json::json;
 use self::trial::Trial;
 use crate::output::{OutputArgs, Status, note, print, print_json};
 use crate::redaction::Relay;
-use crate::render::terminal::{Align, DIM, PLAIN, Terminal};
+use crate::render::document::Align::Left;
+use crate::render::document::Table;
+use crate::render::document::Tone::{Dim, Plain};
+use crate::render::terminal;
 use crate::{files, interrupt};
 
 const POLL: Duration = Duration::from_millis(20);
@@ -102,16 +105,16 @@ fn list(as_json: bool) -> Result<()> {
         let describe = |fault: &Fault| json!({"name": fault.name, "about": fault.about, "changes_host": fault.changes_host});
         return print_json(&json!({"faults": FAULTS.iter().map(describe).collect::<Vec<_>>()}));
     }
-    let mut out = Terminal::new();
     let row = |fault: &Fault| {
         let mark = if fault.changes_host { " *" } else { "" };
         vec![format!("{}{mark}", fault.name), fault.about.to_owned()]
     };
-    out.table(&[("Fault", Align::Left), ("What happens", Align::Left)], FAULTS.iter().map(row));
-    out.gap();
     let caution = "Changes the whole host, so it runs only with DROPSLEUTH_DISPOSABLE_HOST=1.";
-    out.paragraph((PLAIN, "* "), (DIM, caution));
-    print(&out.finish())
+    print(&terminal::text(|doc| {
+        doc.table(Table::new(&[("Fault", Left), ("What happens", Left)], FAULTS.iter().map(row)));
+        doc.gap();
+        doc.facts((Plain, "* "), Dim, [caution.into()]);
+    }))
 }
 
 fn run_named(mut args: RunArgs) -> Result<()> {

@@ -13,7 +13,7 @@ use super::history::SourceArgs;
 use crate::interrupt;
 use crate::output::{self, OutputArgs, Status};
 use crate::render::history::Past;
-use crate::render::top;
+use crate::render::{terminal, top};
 use crate::screen::{self, Screen};
 use crate::window::parse_duration;
 
@@ -95,6 +95,9 @@ pub fn run(args: Args) -> Result<Status> {
     let mut is_over = false;
     while !is_over {
         let (due, mut is_stale) = (Instant::now() + args.interval, true);
+        let frame = |chosen, rows| {
+            terminal::text(|doc| top::frame(doc, &history, chosen, trouble.as_deref(), rows))
+        };
         while !is_over && Instant::now() < due {
             match &mut screen {
                 Some(screen) => {
@@ -103,19 +106,12 @@ pub fn run(args: Args) -> Result<Status> {
                         .saturating_add_signed(moved)
                         .min(history.series.len().saturating_sub(1));
                     if is_stale || moved != 0 {
-                        screen.draw(&top::frame(
-                            &history,
-                            Some(chosen),
-                            trouble.as_deref(),
-                            screen.rows(),
-                        ))?;
+                        screen.draw(&frame(Some(chosen), screen.rows()))?;
                     }
                     is_over = quits;
                 }
                 None if is_stale && !args.output.json => {
-                    output::print(
-                        &(top::frame(&history, None, trouble.as_deref(), usize::MAX) + "\n"),
-                    )?;
+                    output::print(&(frame(None, usize::MAX) + "\n"))?
                 }
                 None => {}
             }

@@ -4,34 +4,14 @@ use std::collections::BTreeMap;
 
 use dropsleuth_core::diff::{Diff, Trend};
 use dropsleuth_core::text::{list, number, share};
-use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::html::table;
-use super::terminal::{Align, BOLD, DIM, Terminal};
-use crate::output::Section;
+use super::document::Align::Left;
+use super::document::Tone::Dim;
+use super::document::{Document, Section, Table};
 
-const CHANGES_SHOWN: usize = 25;
-const LOSS_COLUMNS: &[(&str, Align)] = &[
-    ("Loss", Align::Left),
-    ("Cause", Align::Left),
-    ("Place", Align::Left),
-    ("Before", Align::Right),
-    ("After", Align::Right),
-];
-const CHANGE_COLUMNS: &[(&str, Align)] = &[
-    ("Changed", Align::Left),
-    ("Before", Align::Left),
-    ("After", Align::Left),
-    ("Bears on", Align::Left),
-];
-const CELL_COLUMNS: &[(&str, Align)] = &[
-    ("Path", Align::Left),
-    ("Traffic", Align::Left),
-    ("Lost before", Align::Right),
-    ("Lost after", Align::Right),
-];
+const ROWS_SHOWN: usize = 25;
 
 /// One direction between two peers of a mesh.
 #[derive(Clone, Deserialize, Serialize)]
@@ -72,33 +52,27 @@ impl Comparison {
         Self { diff, cells: pairs.filter(|[before, after]| before.differs_from(after)).collect() }
     }
 
-    fn loss_rows(&self) -> Vec<Vec<String>> {
+    fn losses(&self) -> Table {
         let packets = |packets: Option<u64>| packets.map_or("some".to_owned(), number);
         let word = |trend: Trend| format!("{trend:?}").to_lowercase();
-        let rows = self.diff.losses.iter();
-        rows.map(|loss| {
-            vec![
-                word(loss.trend),
-                loss.cause.to_string(),
-                list(&loss.places, 2),
-                packets(loss.before),
-                packets(loss.after),
-            ]
-        })
-        .collect()
+        let rows = self.diff.losses.iter().map(|loss| {
+            let (cause, places) = (loss.cause.to_string(), list(&loss.places, 2));
+            vec![word(loss.trend), cause, places, packets(loss.before), packets(loss.after)]
+        });
+        Table::of_numbers(&["Loss", "Cause", "Place", "Before", "After"], 3, rows)
     }
 
-    fn change_rows(&self) -> Vec<Vec<String>> {
+    fn changes(&self) -> Table {
         let rows = self.diff.changes.iter().map(|ranked| {
             let change = &ranked.change;
             let name = [change.netns.as_deref(), change.device.as_deref(), Some(&change.setting)];
             let name = name.into_iter().flatten().collect::<Vec<_>>().join(" ");
             vec![name, change.before.clone(), change.after.clone(), list(&ranked.bears_on, 2)]
         });
-        rows.collect()
+        Table::new(&["Changed", "Before", "After", "Bears on"].map(|title| (title, Left)), rows)
     }
 
-    fn cell_rows(&self) -> Vec<Vec<String>> {
+    fn cells(&self) -> Table {
         let rows = self.cells.iter().map(|[before, after]| {
             vec![
                 format!("{} > {}", after.from, after.to),
@@ -107,7 +81,7 @@ impl Comparison {
                 share(after.lost, after.sent),
             ]
         });
-        rows.collect()
+        Table::of_numbers(&["Path", "Traffic", "Lost before", "Lost after"], 2, rows)
     }
 }
 
@@ -125,34 +99,22 @@ impl Section for Comparison {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
+    fn show(&self, doc: &mut Document) {
+        doc.caption("Before and after");
         let tables = [
-            (LOSS_COLUMNS, self.loss_rows(), "Neither input shows loss."),
-            (CELL_COLUMNS, self.cell_rows(), ""),
-            (CHANGE_COLUMNS, self.change_rows(), "No setting that both inputs hold has changed."),
+            (self.losses(), Some("Neither input shows loss.")),
+            (self.cells(), None),
+            (self.changes(), Some("No setting that both inputs hold has changed.")),
         ];
-        for (columns, rows, if_none) in tables {
-            match rows.len() {
-                0 if if_none.is_empty() => {}
-                0 => out.line(&[(DIM, if_none)]),
-                all => {
-                    out.table(columns, rows.into_iter().take(CHANGES_SHOWN));
-                    if all > CHANGES_SHOWN {
-                        out.line(&[(DIM, &format!("and {} more (--json)", all - CHANGES_SHOWN))]);
-                    }
-                }
+        for (table, if_none) in tables {
+            match if_none.filter(|_| table.rows.is_empty()) {
+                Some(text) => doc.line(&[(Dim, text)]),
+                None => doc.first_rows(table, ROWS_SHOWN, "--json"),
             }
-            out.gap();
+            doc.gap();
         }
-        out.line(&[(BOLD, "The later input")]);
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            h2 { "Before and after" }
-            (table(LOSS_COLUMNS, self.loss_rows()))
-            (table(CELL_COLUMNS, self.cell_rows()))
-            (table(CHANGE_COLUMNS, self.change_rows()))
+        if !doc.is_page() {
+            doc.heading("The later input");
         }
     }
 }

@@ -1,17 +1,18 @@
 //! A past window: its timeline, incidents and changes.
 
-use dropsleuth_agent::history::{History, Window};
-use dropsleuth_agent::incidents::Incident;
+use dropsleuth_agent::history::{History, Series, Window};
+use dropsleuth_agent::incidents::{Change, Incident};
 use dropsleuth_agent::time::{self, SECOND};
 use dropsleuth_core::report::Cause;
 use dropsleuth_core::text::number;
-use maud::{Markup, html};
+use maud::html;
 use serde_json::{Value, json};
 
 use super::chart::Chart;
-use super::html;
-use super::terminal::{Align, BOLD, DIM, PLAIN, Terminal};
-use crate::output::Section;
+use super::document::Align::{Left, Right, Time};
+use super::document::Tone::{Bold, Dim, Plain};
+use super::document::{Document, Frame, Section, Table};
+use super::report;
 
 const SHOWN: usize = 8;
 const SPARK_WIDTH: usize = 40;
@@ -81,33 +82,10 @@ impl Past<'_> {
         }
     }
 
-    fn events(&self) -> Markup {
-        let History { incidents, changes, .. } = self.history;
-        html! {
-            @if !incidents.is_empty() {
-                h2 { "Incidents" }
-                table {
-                    tr { th { "Start (UTC)" } th { "Length" } th { "Kind" } th { "What" } }
-                    @for incident in incidents { tr {
-                        td.time { (when(incident.start_unix_s)) }
-                        td.time { (length(incident)) }
-                        td.time { (incident.kind.name()) }
-                        td { (incident.summary()) }
-                    } }
-                }
-            }
-            @if !changes.is_empty() {
-                h2 { "Changes" }
-                table {
-                    tr { th { "Noticed (UTC)" } th { "What" } }
-                    @for change in changes { tr { td.time { (when(change.time_unix_s)) } td { (change.what) } } }
-                }
-            }
-        }
-    }
-
-    fn timeline(&self) -> Markup {
-        html! { h2 { "Timeline" } p.muted { (self.title()) } (self.chart().html()) }
+    fn timeline(&self, doc: &mut Document) {
+        doc.heading("Timeline");
+        doc.paragraph(Dim, &self.title());
+        doc.figure(|| self.chart().html());
     }
 }
 
@@ -122,90 +100,71 @@ impl Section for Past<'_> {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        let History { series, incidents, changes, .. } = self.history;
-        let most = if self.all { usize::MAX } else { SHOWN };
-        let rest = |out: &mut Terminal, length: usize| {
-            if length > most {
-                out.line(&[(DIM, &format!("and {} more (--all)", length - most))]);
-            }
-            out.gap();
+    fn show(&self, doc: &mut Document) {
+        if doc.is_page() {
+            self.timeline(doc);
+            return Events(self.history).show(doc);
+        }
+        let History { series, incidents, changes, window, .. } = self.history;
+        let room = doc.room(SHOWN, self.all);
+        let rest = |doc: &mut Document, total: usize| {
+            doc.rest(total, room, "--all");
+            doc.gap();
         };
         if series.is_empty() {
-            out.line(&[(BOLD, &self.title())]);
+            doc.heading(&self.title());
         } else {
-            let title = self.title();
-            let columns = [
-                (&title[..], Align::Left),
-                ("Lost", Align::Right),
-                ("Cause and place", Align::Left),
-            ];
-            let rows = series.iter().take(most);
-            out.table(
-                &columns,
-                rows.map(|it| {
-                    vec![
-                        spark(&it.packets, &self.history.window, SPARK_WIDTH),
-                        number(it.total()),
-                        it.site.to_string(),
-                    ]
-                }),
-            );
+            let columns = [(&self.title()[..], Left), ("Lost", Right), ("Cause and place", Left)];
+            let row = |it: &Series| {
+                vec![
+                    spark(&it.packets, window, SPARK_WIDTH),
+                    number(it.total()),
+                    it.site.to_string(),
+                ]
+            };
+            doc.table(Table::new(&columns, series.iter().take(room).map(row)));
         }
-        rest(out, series.len());
-        for (index, incident) in incidents.iter().take(most).enumerate() {
-            let text = format!(
-                "{} for {}: {}",
-                when(incident.start_unix_s),
-                length(incident),
-                incident.summary()
-            );
-            out.paragraph(
-                (BOLD, if index == 0 { "Incident  " } else { "          " }),
-                (PLAIN, &text),
-            );
-        }
-        rest(out, incidents.len());
-        for (index, change) in changes.iter().take(most).enumerate() {
-            let text = format!("{}: {}", when(change.time_unix_s), change.what);
-            out.paragraph(
-                (BOLD, if index == 0 { "Changed   " } else { "          " }),
-                (PLAIN, &text),
-            );
-        }
-        rest(out, changes.len());
-    }
-
-    fn html(&self) -> Markup {
-        html! { (self.timeline()) (self.events()) }
+        rest(doc, series.len());
+        let incident = |it: &Incident| {
+            format!("{} for {}: {}", when(it.start_unix_s), length(it), it.summary())
+        };
+        doc.facts((Bold, "Incident  "), Plain, incidents.iter().take(room).map(incident));
+        rest(doc, incidents.len());
+        let change = |it: &Change| format!("{}: {}", when(it.time_unix_s), it.what);
+        doc.facts((Bold, "Changed   "), Plain, changes.iter().take(room).map(change));
+        rest(doc, changes.len());
     }
 }
 
-/// A window without its timeline, for a page that shows that elsewhere.
-struct Events<'a>(Past<'a>);
+/// The page's tables of incidents and changes.
+struct Events<'a>(&'a History);
 
 impl Section for Events<'_> {
-    fn json(&self) -> Vec<(&'static str, Value)> {
-        self.0.json()
-    }
-
-    fn text(&self, out: &mut Terminal) {
-        self.0.text(out);
-    }
-
-    fn html(&self) -> Markup {
-        self.0.events()
+    fn show(&self, doc: &mut Document) {
+        let History { incidents, changes, .. } = self.0;
+        if !incidents.is_empty() {
+            let columns = [("Start (UTC)", Time), ("Length", Time), ("Kind", Time), ("What", Left)];
+            let row = |it: &Incident| {
+                vec![when(it.start_unix_s), length(it), it.kind.name().into(), it.summary()]
+            };
+            doc.heading("Incidents");
+            doc.table(Table::new(&columns, incidents.iter().map(row)));
+        }
+        if !changes.is_empty() {
+            let rows = changes.iter().map(|it| vec![when(it.time_unix_s), it.what.to_string()]);
+            doc.heading("Changes");
+            doc.table(Table::new(&[("Noticed (UTC)", Time), ("What", Left)], rows));
+        }
     }
 }
 
 /// The agent's own page: the timeline comes first, with links to other windows.
 pub fn live_page(history: &History) -> String {
-    let past = Past { history, all: true };
     let span = history.window.until_unix_s - history.window.since_unix_s;
     let is_shown = |window: &str| {
         humantime::parse_duration(window).is_ok_and(|it| (it.as_secs_f64() - span).abs() < 1.0)
     };
-    let lead = html! {
+    let links = html! {
         nav {
             @for window in WINDOWS {
                 a href={ "?since=" (window) } aria-current=[is_shown(window).then_some("page")] { (window) }
@@ -213,7 +172,10 @@ pub fn live_page(history: &History) -> String {
             a href="metrics" { "metrics" }
             a href={ "api/v1/report?since=" (span.round()) "s" } { "JSON" }
         }
-        section { (past.timeline()) }
     };
-    html::report_page_after(lead, &history.report, &[&Events(past)]).into_string()
+    let lead = |doc: &mut Document| {
+        doc.figure(|| links);
+        doc.group(Frame::Section, |doc| Past { history, all: true }.timeline(doc));
+    };
+    report::page(&history.report, lead, &[&Events(history)]).into_string()
 }

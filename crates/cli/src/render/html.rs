@@ -1,21 +1,18 @@
-//! The report as one self-contained web page.
+//! Lays a document out as one self-contained web page. All of it is redacted if that was asked for.
 
-use dropsleuth_core::report::{Advice, Finding, Report, Severity};
-use dropsleuth_core::text::{count, number};
+use dropsleuth_core::report::Finding;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::terminal::Align;
+use super::document::{Align, Block, Document, Fact, Frame, Table, Tone, Words};
 use super::wording;
-use crate::output::Section;
 use crate::redaction;
 
 /// The page may run no script and load nothing, whatever text ends up in it.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:";
 
-/// The frame that every page shares.
-pub fn page(title: &str, subtitle: &str, body: Markup) -> Markup {
+pub fn page(title: &str, subtitle: &str, fill: impl FnOnce(&mut Document)) -> Markup {
     let (title, subtitle) = (redaction::text(title), redaction::text(subtitle));
-    let body = redaction::markup(body);
+    let body = redaction::markup(blocks(&Document::build(true, fill)));
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -35,51 +32,83 @@ pub fn page(title: &str, subtitle: &str, body: Markup) -> Markup {
     }
 }
 
-pub fn report_page(report: &Report, sections: &[&dyn Section]) -> Markup {
-    report_page_after(html! {}, report, sections)
-}
-
-/// With `lead` above the findings.
-pub fn report_page_after(lead: Markup, report: &Report, sections: &[&dyn Section]) -> Markup {
-    let subtitle = report.coverage.as_ref().map(wording::coverage).unwrap_or_default();
-    let body = html! {
-        (lead)
-        @for finding in report.findings.iter().filter(|finding| finding.severity != Severity::Harmless) {
-            (card(finding))
-        }
-        @for section in sections { section { (section.html()) } }
-        (closing(report))
-    };
-    page(&headline(report), &subtitle, body)
-}
-
-/// The same table that [`super::terminal::Terminal::table`] prints; nothing if it has no rows.
-pub fn table(columns: &[(&str, Align)], rows: Vec<Vec<String>>) -> Markup {
+fn blocks(blocks: &[Block]) -> Markup {
+    let runs = blocks.chunk_by(|one, next| matches!((one, next), (Block::Fact(_), Block::Fact(_))));
     html! {
-        @if !rows.is_empty() {
-            table {
-                tr { @for (title, align) in columns { th.num[*align == Align::Right] { (title) } } }
-                @for row in rows {
-                    tr { @for (cell, (_, align)) in row.iter().zip(columns) { td.num[*align == Align::Right] { (cell) } } }
-                }
-            }
+        @for run in runs {
+            @if let Block::Fact(_) = run[0] { dl.facts { @for it in run { (block(it)) } } }
+            @else { (block(&run[0])) }
         }
     }
 }
 
-fn headline(report: &Report) -> String {
-    let Some(worst) = report.losses().next() else {
-        return wording::without_loss(report).to_owned();
-    };
-    let lost = report.losses().filter_map(|finding| finding.packets).fold(0, u64::saturating_add);
-    let amount = if lost > 0 { count(lost, "packet") } else { "Packets".to_owned() };
-    match report.losses().count() - 1 {
-        0 => format!("{amount} lost: {}", worst.cause.title()),
-        others => format!("{amount} lost: {}, and {others} more", worst.cause.title()),
+fn block(block: &Block) -> Markup {
+    let aside = |it: &Words| html! { @if !it.1.is_empty() { " " small { (words(it)) } } };
+    html! {
+        @match block {
+            Block::Heading(text, right) => h2 { (text) (aside(right)) },
+            Block::Paragraph((Tone::Dim, text)) => p.muted { (text) },
+            Block::Paragraph(text) => p { (words(text)) },
+            Block::Line(line, right) => p { @for it in line { (words(it)) } (aside(right)) },
+            Block::Redacted(line) => p { @for it in line { (words(it)) } },
+            Block::Fact(it) => (fact(it)),
+            Block::List(items) => ul { @for item in items { li { (item) } } },
+            Block::Command(_, command) => pre { (command) },
+            Block::Listing(_, lines) => pre { @for line in lines { @for (_, text) in line { (text) } "\n" } },
+            Block::Table(it) => @if !it.rows.is_empty() { (table(it)) },
+            Block::Finding(finding, facts) => (card(finding, facts.as_deref().unwrap_or_default())),
+            Block::Figure(figure) => (figure),
+            Block::Group(Frame::Section, inner) => section { (blocks(inner)) },
+            Block::Group(Frame::SideBySide, inner) => div.beside { (blocks(inner)) },
+            Block::Group(Frame::Fold { summary, open }, inner) => details open[*open] { summary { (summary) } (blocks(inner)) },
+            Block::Gap => {},
+        }
     }
 }
 
-fn card(finding: &Finding) -> Markup {
+fn words((tone, text): &Words) -> Markup {
+    html! {
+        @match tone {
+            Tone::Plain => (text),
+            Tone::Bold => strong { (text) },
+            Tone::Dim => span.muted { (text) },
+            Tone::Loss => strong.loss { (text) },
+            Tone::Risk => strong.risk { (text) },
+            Tone::Good => strong.harmless { (text) },
+            Tone::Code => code { (text) },
+        }
+    }
+}
+
+fn fact(Fact { label: (_, label), text, origin, command }: &Fact) -> Markup {
+    html! {
+        @if !label.trim().is_empty() { dt { (label.trim()) } }
+        dd {
+            (words(text))
+            @if let Some(origin) = origin { " " span.muted { "(" (origin) ")" } }
+            @if let Some(command) = command { pre { (command) } }
+        }
+    }
+}
+
+fn table(Table { columns, rows, tints }: &Table) -> Markup {
+    let tint = |at| {
+        let percent = tints.get(&at)?;
+        Some(format!("background:color-mix(in srgb,var(--loss) {percent:.0}%,transparent)"))
+    };
+    html! {
+        table {
+            tr { @for (title, align) in columns { th.num[*align == Align::Right] { (title) } } }
+            @for (y, row) in rows.iter().enumerate() { tr {
+                @for (x, (cell, (_, align))) in row.iter().zip(columns).enumerate() {
+                    td.num[*align == Align::Right].time[*align == Align::Time] style=[tint((y, x))] { (cell) }
+                }
+            } }
+        }
+    }
+}
+
+fn card(finding: &Finding, facts: &[Fact]) -> Markup {
     let whereabouts = wording::whereabouts(&finding.place);
     html! {
         article.finding.(finding.severity.name()) {
@@ -95,49 +124,7 @@ fn card(finding: &Finding) -> Markup {
                 ol.path { @for stage in &finding.path { li.losing[stage.losing] { span { (stage.name) } } } }
             }
             p { (finding.summary) }
-            dl {
-                @if !finding.evidence.is_empty() { dt { "Seen" } }
-                @for evidence in &finding.evidence {
-                    dd { (evidence.text) " " span.muted { "(" (evidence.origin) ")" } }
-                }
-                (advice("Fix", &finding.remedies))
-                (advice("Next", &finding.next_steps))
-                @if !finding.notes.is_empty() { dt { "Note" } }
-                @for note in &finding.notes { dd { (note) } }
-            }
-        }
-    }
-}
-
-fn advice(label: &str, advice: &[Advice]) -> Markup {
-    html! {
-        @if !advice.is_empty() { dt { (label) } }
-        @for item in advice {
-            dd { (item.text) @if let Some(command) = &item.command { pre { (command) } } }
-        }
-    }
-}
-
-fn closing(report: &Report) -> Markup {
-    let set_aside = report.accounting.as_ref().map_or(&[][..], |accounting| &accounting.set_aside);
-    html! {
-        @if let Some(line) = wording::bottom_line(report) { p { strong { (line) } } }
-        @for note in &report.notes { p.muted { (note) } }
-        @if !report.unchecked.is_empty() {
-            h2 { "Not checked" }
-            ul { @for gap in &report.unchecked { li { (gap.what) ": needs " (gap.needs) } } }
-        }
-        @if let Some(background) = wording::background(report) {
-            details open[!report.has_loss()] {
-                summary { (background) }
-                @for finding in wording::harmless(report) { (card(finding)) }
-            }
-        }
-        @if !set_aside.is_empty() {
-            details {
-                summary { "Drops of healthy traffic, set aside" }
-                ul { @for item in set_aside { li { (number(item.packets)) " " (item.what) } } }
-            }
+            dl { @for it in facts { (fact(it)) } }
         }
     }
 }

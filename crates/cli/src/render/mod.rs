@@ -1,8 +1,9 @@
 //! Reports as terminal text and as web pages.
 
 pub mod captures;
-pub mod chart;
+mod chart;
 pub mod diff;
+pub mod document;
 pub mod fleet;
 pub mod history;
 pub mod html;

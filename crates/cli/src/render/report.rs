@@ -1,152 +1,127 @@
-//! The report as terminal text.
+//! The report as a document.
 
-use anstyle::Style;
 use dropsleuth_core::report::{Advice, Finding, Report, Severity};
-use dropsleuth_core::text::number;
+use dropsleuth_core::text::{count, number};
+use maud::Markup;
 
-use super::terminal::{BOLD, COMMAND, DIM, GOOD, LOSS, PLAIN, RISK, Span, Terminal};
-use super::wording;
-use crate::output::Section;
+use super::document::Tone::{Bold, Dim, Good, Plain, Risk};
+use super::document::{Document, Fact, Frame, Section};
+use super::{html, terminal, wording};
 
-const INDENT: &str = "      ";
 const EVIDENCE_SHOWN: usize = 4;
 /// Past this many, findings take one line each.
 const FINDINGS_IN_FULL: usize = 8;
 
 pub fn text(report: &Report, sections: &[&dyn Section], all: bool) -> String {
-    let mut out = Terminal::new();
-    let print_sections = |out: &mut Terminal, leading: bool| {
-        for section in sections.iter().filter(|section| section.leads() == leading) {
-            section.text(out);
-            out.gap();
-        }
-    };
-    if let Some(coverage) = &report.coverage {
-        out.paragraph((PLAIN, ""), (DIM, &wording::coverage(coverage)));
-        out.gap();
-    }
-    print_sections(&mut out, true);
     // Harmless findings are the answer when there is nothing worse and they were asked about.
     let watched = report.coverage.as_ref().is_some_and(|coverage| coverage.seconds.is_some());
     let show_harmless = all || !(watched || report.has_loss());
-    let shown = |finding: &&Finding| show_harmless || finding.severity != Severity::Harmless;
-    for (index, finding) in report.findings.iter().filter(shown).enumerate() {
-        if all || index < FINDINGS_IN_FULL {
-            in_full(&mut out, finding, all);
-        } else {
-            in_brief(&mut out, finding);
+    terminal::text(|doc| {
+        report.coverage.iter().for_each(|it| doc.paragraph(Dim, &wording::coverage(it)));
+        doc.gap();
+        sections.iter().filter(|it| it.leads()).for_each(|it| doc.section(*it));
+        findings(doc, report, all, |severity| show_harmless || severity != Severity::Harmless);
+        doc.gap();
+        if !report.has_loss() {
+            verdict(doc, report);
+        } else if let Some(line) = wording::bottom_line(report) {
+            doc.line(&[(Bold, &line)]);
         }
-    }
-    out.gap();
-    closing(&mut out, report, all, show_harmless);
-    out.gap();
-    print_sections(&mut out, false);
-    out.finish()
+        if let Some(background) = wording::background(report).filter(|_| !show_harmless) {
+            doc.paragraph(Dim, &format!("{background} (--all)."));
+        }
+        doc.facts((Dim, "Set aside    "), Dim, set_aside(report).filter(|_| all));
+        report.notes.iter().for_each(|note| doc.fact((Dim, "Note         "), note));
+        doc.facts((Risk, "Not checked  "), Plain, unchecked(report));
+        sections.iter().filter(|it| !it.leads()).for_each(|it| doc.section(*it));
+    })
 }
 
-fn badge(severity: Severity) -> (Style, &'static str) {
-    match severity {
-        Severity::Loss => (LOSS, "LOSS  "),
-        Severity::Risk => (RISK, "RISK  "),
-        Severity::Harmless => (GOOD, "OK    "),
-    }
+/// With `lead` above the findings. What a terminal leaves to `--all` is folded away.
+pub fn page(
+    report: &Report,
+    lead: impl FnOnce(&mut Document),
+    sections: &[&dyn Section],
+) -> Markup {
+    let subtitle = report.coverage.as_ref().map(wording::coverage).unwrap_or_default();
+    html::page(&headline(report), &subtitle, |doc| {
+        lead(doc);
+        findings(doc, report, true, |severity| severity != Severity::Harmless);
+        sections.iter().for_each(|it| doc.section(*it));
+        wording::bottom_line(report).inspect(|line| doc.line(&[(Bold, line)]));
+        report.notes.iter().for_each(|note| doc.paragraph(Dim, note));
+        if !report.unchecked.is_empty() {
+            doc.heading("Not checked");
+            doc.list(unchecked(report));
+        }
+        if let Some(summary) = wording::background(report) {
+            doc.group(Frame::Fold { summary, open: !report.has_loss() }, |doc| {
+                findings(doc, report, true, |severity| severity == Severity::Harmless);
+            });
+        }
+        if set_aside(report).next().is_some() {
+            let summary = "Drops of healthy traffic, set aside".to_owned();
+            doc.group(Frame::Fold { summary, open: false }, |doc| doc.list(set_aside(report)));
+        }
+    })
 }
 
-fn heading(out: &mut Terminal, finding: &Finding, right: &str) {
-    let amount = wording::amount(finding).map(|amount| amount + "  ").unwrap_or_default();
-    out.spread(
-        &[badge(finding.severity), (BOLD, &amount), (BOLD, finding.cause.title())],
-        (DIM, right),
-    );
-}
-
-fn in_brief(out: &mut Terminal, finding: &Finding) {
-    let parts = [wording::spot(&finding.place), wording::whereabouts(&finding.place)];
-    let place: Vec<_> = parts.into_iter().filter(|part| !part.is_empty()).collect();
-    heading(out, finding, &place.join(", "));
-}
-
-fn in_full(out: &mut Terminal, finding: &Finding, all: bool) {
-    heading(out, finding, &format!("{}, {}", finding.cause, finding.confidence.name()));
-    way(out, finding);
-    out.gap();
-    out.paragraph((PLAIN, INDENT), (PLAIN, &finding.summary));
-    out.gap();
-    let most = if all { usize::MAX } else { EVIDENCE_SHOWN };
-    for (index, evidence) in finding.evidence.iter().take(most).enumerate() {
-        let text = format!("{} ({})", evidence.text, evidence.origin);
-        out.paragraph((DIM, &label("Seen", index)), (PLAIN, &text));
-    }
-    if let Some(more @ 1..) = finding.evidence.len().checked_sub(most) {
-        out.line(&[(PLAIN, &label("", 1)), (DIM, &format!("and {more} more (--all)"))]);
-    }
-    advise(out, (GOOD, "Fix"), &finding.remedies);
-    advise(out, (BOLD, "Next"), &finding.next_steps);
-    for (index, note) in finding.notes.iter().enumerate() {
-        out.paragraph((DIM, &label("Note", index)), (PLAIN, note));
-    }
-    out.gap();
-}
-
-fn way(out: &mut Terminal, finding: &Finding) {
-    let stages: Vec<(Style, String)> = match finding.path.as_slice() {
-        [] => vec![(PLAIN, wording::spot(&finding.place))],
-        path => path
-            .iter()
-            .map(|stage| match stage.losing {
-                true => (badge(finding.severity).0, format!("[{}]", stage.name)),
-                false => (PLAIN, stage.name.clone()),
-            })
-            .collect(),
+fn headline(report: &Report) -> String {
+    let Some(worst) = report.losses().next() else {
+        return wording::without_loss(report).to_owned();
     };
-    let mut spans: Vec<Span> = Vec::new();
-    for (style, name) in &stages {
-        spans.extend([
-            if spans.is_empty() { (PLAIN, INDENT) } else { (DIM, " > ") },
-            (*style, name),
-        ]);
-    }
-    let whereabouts = wording::whereabouts(&finding.place);
-    if !stages[0].1.is_empty() || !whereabouts.is_empty() {
-        out.spread(&spans, (DIM, &whereabouts));
+    let lost = report.losses().filter_map(|finding| finding.packets).fold(0, u64::saturating_add);
+    let amount = if lost > 0 { count(lost, "packet") } else { "Packets".to_owned() };
+    match report.losses().count() - 1 {
+        0 => format!("{amount} lost: {}", worst.cause.title()),
+        others => format!("{amount} lost: {}, and {others} more", worst.cause.title()),
     }
 }
 
-/// The label of a list's first item, and blanks for the rest.
-fn label(word: &str, index: usize) -> String {
-    format!("{INDENT}{:6}", if index == 0 { word } else { "" })
+/// Of a report without loss.
+pub fn verdict(doc: &mut Document, report: &Report) {
+    let tone = if report.inconclusive.is_some() { Risk } else { Good };
+    doc.paragraph(tone, wording::without_loss(report));
 }
 
-fn advise(out: &mut Terminal, (style, word): Span, advice: &[Advice]) {
-    for (index, advice) in advice.iter().enumerate() {
-        out.paragraph((style, &label(word, index)), (PLAIN, &advice.text));
-        if let Some(command) = &advice.command {
-            out.line(&[(PLAIN, &label("", 1)), (PLAIN, "  "), (COMMAND, command)]);
+pub fn unchecked(report: &Report) -> impl Iterator<Item = String> {
+    report.unchecked.iter().map(|gap| format!("{}: needs {}", gap.what, gap.needs))
+}
+
+fn set_aside(report: &Report) -> impl Iterator<Item = String> {
+    let items = report.accounting.iter().flat_map(|sum| &sum.set_aside);
+    items.map(|item| format!("{} {}", number(item.packets), item.what))
+}
+
+fn findings(doc: &mut Document, report: &Report, all: bool, is_shown: impl Fn(Severity) -> bool) {
+    for (index, finding) in report.findings.iter().filter(|it| is_shown(it.severity)).enumerate() {
+        let most_evidence = doc.room(EVIDENCE_SHOWN, all);
+        let is_in_full = index < doc.room(FINDINGS_IN_FULL, all);
+        doc.finding(finding, is_in_full.then(|| facts(finding, most_evidence)));
+    }
+}
+
+fn facts(finding: &Finding, most_evidence: usize) -> Vec<Fact> {
+    let nth = |index, (tone, label), text: &str| {
+        Fact::nth(index, (tone, &format!("      {label:6}")), (Plain, text))
+    };
+    let seen = finding.evidence.iter().take(most_evidence).enumerate().map(|(index, it)| Fact {
+        origin: Some(it.origin.clone()),
+        ..nth(index, (Dim, "Seen"), &it.text)
+    });
+    let mut facts: Vec<_> = seen.collect();
+    if let Some(more @ 1..) = finding.evidence.len().checked_sub(most_evidence) {
+        facts.push(Fact {
+            text: (Dim, format!("and {more} more (--all)")),
+            ..nth(1, (Dim, ""), "")
+        });
+    }
+    for (label, list) in [((Good, "Fix"), &finding.remedies), ((Bold, "Next"), &finding.next_steps)]
+    {
+        for (index, Advice { text, command }) in list.iter().enumerate() {
+            facts.push(Fact { command: command.clone(), ..nth(index, label, text) });
         }
     }
-}
-
-fn closing(out: &mut Terminal, report: &Report, all: bool, harmless_shown: bool) {
-    if !report.has_loss() {
-        let style = if report.inconclusive.is_some() { RISK } else { GOOD };
-        out.paragraph((PLAIN, ""), (style, wording::without_loss(report)));
-    } else if let Some(line) = wording::bottom_line(report) {
-        out.line(&[(BOLD, &line)]);
-    }
-    if let Some(background) = wording::background(report).filter(|_| !harmless_shown) {
-        out.paragraph((PLAIN, ""), (DIM, &format!("{background} (--all).")));
-    }
-    for (index, item) in
-        report.accounting.iter().filter(|_| all).flat_map(|sum| &sum.set_aside).enumerate()
-    {
-        let label = if index == 0 { "Set aside    " } else { "             " };
-        out.paragraph((DIM, label), (DIM, &format!("{} {}", number(item.packets), item.what)));
-    }
-    for note in &report.notes {
-        out.paragraph((DIM, "Note         "), (PLAIN, note));
-    }
-    for (index, gap) in report.unchecked.iter().enumerate() {
-        let label = if index == 0 { "Not checked  " } else { "             " };
-        out.paragraph((RISK, label), (PLAIN, &format!("{}: needs {}", gap.what, gap.needs)));
-    }
+    facts.extend(finding.notes.iter().enumerate().map(|(index, it)| nth(index, (Dim, "Note"), it)));
+    facts
 }

@@ -4,10 +4,8 @@ use dropsleuth_core::model::Recording;
 use dropsleuth_core::text::{count, number};
 use dropsleuth_core::timeline::{Timeline, timeline};
 use maud::{Markup, html};
-use serde_json::Value;
 
-use super::terminal::Terminal;
-use crate::output::Section;
+use super::document::{Document, Section};
 
 const WIDTH: f64 = 900.0;
 const LEFT: f64 = 8.0;
@@ -19,20 +17,17 @@ const TICKS: u32 = 5;
 pub struct OverTime<'a>(pub &'a [Recording]);
 
 impl Section for OverTime<'_> {
-    fn json(&self) -> Vec<(&'static str, Value)> {
-        Vec::new()
-    }
-
-    fn text(&self, _: &mut Terminal) {}
-
-    fn html(&self) -> Markup {
-        html! {
-            @for recording in self.0 {
-                @let timeline = timeline(recording);
-                @if !timeline.lost.is_empty() {
-                    h2 { "Drops over time" @if let [_, _, ..] = self.0 { " " (recording.host.name.as_deref().unwrap_or_default()) } }
-                    (chart(&timeline))
-                }
+    fn show(&self, doc: &mut Document) {
+        if !doc.is_page() {
+            return;
+        }
+        for recording in self.0 {
+            let timeline = timeline(recording);
+            if !timeline.lost.is_empty() {
+                let host = recording.host.name.as_deref().unwrap_or_default();
+                let host = if self.0.len() > 1 { format!(" {host}") } else { String::new() };
+                doc.heading(&format!("Drops over time{host}"));
+                doc.figure(|| chart(&timeline));
             }
         }
     }

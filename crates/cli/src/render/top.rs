@@ -5,8 +5,11 @@ use dropsleuth_agent::history::{History, Series};
 use dropsleuth_agent::time;
 use dropsleuth_core::text::{count, number};
 
+use super::document::Align::{Left, Right};
+use super::document::Tone::{Dim, Good, Plain, Risk};
+use super::document::{Document, Table};
 use super::history::spark;
-use super::terminal::{Align, BOLD, COMMAND, DIM, GOOD, PLAIN, RISK, Terminal};
+use super::report::{unchecked, verdict};
 use super::wording;
 
 const SPARK_WIDTH: usize = 20;
@@ -16,20 +19,21 @@ const RATE_STEPS: usize = 3;
 const OTHER_LINES: usize = 14;
 
 pub fn frame(
+    doc: &mut Document,
     history: &History,
     chosen: Option<usize>,
     trouble: Option<&str>,
     rows: usize,
-) -> String {
-    let (mut out, window, report) = (Terminal::new(), &history.window, &history.report);
+) {
+    let History { window, report, .. } = history;
     let coverage = report.coverage.as_ref().map(wording::coverage).unwrap_or_default();
     let clock = time::readable(time::from_seconds(window.until_unix_s)) + " UTC";
-    out.spread(&[(BOLD, "dropsleuth top")], (DIM, &clock));
-    out.line(&[(DIM, &coverage)]);
+    doc.heading_with("dropsleuth top", (Dim, &clock));
+    doc.line(&[(Dim, &coverage)]);
     if let Some(trouble) = trouble {
-        out.paragraph((RISK, "Stale  "), (PLAIN, trouble));
+        doc.fact((Risk, "Stale  "), trouble);
     }
-    out.gap();
+    doc.gap();
     let span = time::span(time::from_seconds(window.until_unix_s - window.since_unix_s));
     let room = rows.saturating_sub(OTHER_LINES).max(3);
     let skipped = (chosen.unwrap_or(0) + 1).saturating_sub(room);
@@ -44,49 +48,44 @@ pub fn frame(
         ]
     };
     if history.series.is_empty() && !report.has_loss() {
-        let style = if report.inconclusive.is_some() { RISK } else { GOOD };
-        out.paragraph((PLAIN, ""), (style, wording::without_loss(report)));
+        verdict(doc, report);
     } else {
-        let (left, right) = (Align::Left, Align::Right);
         let last = format!("Last {span}");
         let columns = [
-            ("", left),
-            ("Now/s", right),
-            ("Lost", right),
-            (&last[..], left),
-            ("Cause", left),
-            ("Place", left),
+            ("", Left),
+            ("Now/s", Right),
+            ("Lost", Right),
+            (&last, Left),
+            ("Cause", Left),
+            ("Place", Left),
         ];
-        out.table(&columns, history.series.iter().enumerate().skip(skipped).take(room).map(row));
+        let rows = history.series.iter().enumerate().skip(skipped).take(room).map(row);
+        doc.table(Table::new(&columns, rows));
     }
     if let Some(more @ 1..) = history.series.len().checked_sub(skipped.saturating_add(room)) {
-        out.line(&[(DIM, &format!("   and {more} more"))]);
+        doc.line(&[(Dim, &format!("   and {more} more"))]);
     }
-    out.gap();
+    doc.gap();
     let site = history.series.get(chosen.unwrap_or(0)).map(|series| &series.site);
     let at_site = report.losses().find(|finding| Some(&Site::of(finding)) == site);
     let of_cause = || report.losses().find(|it| site.is_none_or(|site| site.cause == it.cause));
     if let Some(finding) = at_site.or_else(of_cause) {
-        out.paragraph((PLAIN, ""), (PLAIN, &finding.summary));
+        doc.paragraph(Plain, &finding.summary);
         if let Some(remedy) = finding.remedies.first() {
-            out.paragraph((GOOD, "Fix   "), (PLAIN, &remedy.text));
-            remedy.command.iter().for_each(|it| out.line(&[(PLAIN, "        "), (COMMAND, it)]));
+            doc.fact((Good, "Fix   "), &remedy.text);
+            remedy.command.iter().for_each(|it| doc.command(8, it));
         }
-        out.gap();
+        doc.gap();
     }
-    if let Some(gap) = report.unchecked.first() {
+    if let Some(gap) = unchecked(report).next() {
         let more = report.unchecked.len() as u64 - 1;
         let more =
             if more > 0 { format!(" (and {})", count(more, "other")) } else { String::new() };
-        out.paragraph(
-            (RISK, "Not checked  "),
-            (PLAIN, &format!("{}: needs {}{more}", gap.what, gap.needs)),
-        );
+        doc.fact((Risk, "Not checked  "), &(gap + &more));
     }
     if chosen.is_some() {
-        out.line(&[(DIM, "up, down: choose a row   q: quit with a report")]);
+        doc.line(&[(Dim, "up, down: choose a row   q: quit with a report")]);
     }
-    out.finish()
 }
 
 fn rate(series: &Series, step_s: f64) -> String {

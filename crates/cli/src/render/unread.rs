@@ -2,11 +2,10 @@
 
 use dropsleuth_core::parse::text::Unread;
 use dropsleuth_core::text::count;
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use super::terminal::{DIM, PLAIN, RISK, Terminal};
-use crate::output::Section;
+use super::document::Tone::{Dim, Plain, Risk};
+use super::document::{Document, Section};
 
 const SHOWN: usize = 5;
 
@@ -26,29 +25,19 @@ impl Section for UnreadLines<'_> {
         }
     }
 
-    fn text(&self, out: &mut Terminal) {
-        let shown = if self.all { self.lines.len() } else { SHOWN };
-        if self.count > 0 {
-            let more =
-                if self.count > shown as u64 && !self.all { " (--all lists more)" } else { "" };
-            out.line(&[
-                (RISK, "Not understood: "),
-                (PLAIN, &count(self.count, "line")),
-                (DIM, more),
-            ]);
+    fn show(&self, doc: &mut Document) {
+        if self.count == 0 {
+            return;
         }
-        for line in self.lines.iter().take(shown) {
-            out.line(&[(DIM, &format!("  {}  ", line.origin)), (PLAIN, &line.text)]);
+        let (room, lines) = (doc.room(SHOWN, self.all), count(self.count, "line"));
+        if doc.is_page() {
+            doc.heading(&format!("{lines} not understood"));
+        } else {
+            let more = if self.count > room as u64 { " (--all lists more)" } else { "" };
+            doc.line(&[(Risk, "Not understood: "), (Plain, &lines), (Dim, more)]);
         }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @if self.count > 0 {
-                h2 { (count(self.count, "line")) " not understood" }
-                pre { @for line in self.lines { (line.origin) "  " (line.text) "\n" } }
-            }
-        }
+        let line = |it: &Unread| vec![(Dim, format!("{}  ", it.origin)), (Plain, it.text.clone())];
+        doc.listing(2, self.lines.iter().take(room).map(line));
     }
 
     fn leads(&self) -> bool {

@@ -76,7 +76,7 @@ pub fn bottom_line(report: &Report) -> Option<String> {
 /// All harmless findings in one line.
 pub fn background(report: &Report) -> Option<String> {
     let mut kinds: BTreeMap<(bool, &str), u64> = BTreeMap::new();
-    for finding in harmless(report) {
+    for finding in report.findings.iter().filter(|it| it.severity == Severity::Harmless) {
         let what = finding.background.as_deref();
         let sum = kinds.entry((what.is_none(), what.unwrap_or(finding.cause.name()))).or_default();
         *sum = sum.saturating_add(finding.packets.unwrap_or(0));
@@ -88,8 +88,4 @@ pub fn background(report: &Report) -> Option<String> {
     });
     let parts = parts.collect::<Vec<_>>().join(", ");
     (!parts.is_empty()).then(|| format!("Background, not worth acting on: {parts}"))
-}
-
-pub fn harmless(report: &Report) -> impl Iterator<Item = &Finding> {
-    report.findings.iter().filter(|finding| finding.severity == Severity::Harmless)
 }

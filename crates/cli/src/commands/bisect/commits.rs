@@ -10,12 +10,12 @@ use dropsleuth_core::bisect::commits::{Focus, Ranked};
 use dropsleuth_core::format;
 use dropsleuth_core::report::Cause;
 use dropsleuth_core::text::{count, list};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use crate::changing::CommonArgs;
-use crate::output::{Section, Status};
-use crate::render::terminal::{BOLD, COMMAND, DIM, PLAIN, Terminal};
+use crate::output::Status;
+use crate::render::document::Tone::{Bold, Dim, Plain};
+use crate::render::document::{Document, Section};
 
 const LARGEST_OUTPUT: u64 = 256 << 20;
 
@@ -155,10 +155,6 @@ impl Shortlist {
 const NO_PROOF: &str =
     "Nearness is no proof. For that, have `git bisect run` boot each kernel and run:";
 
-fn short(commit: &Ranked) -> &str {
-    commit.commit.get(..12).unwrap_or(&commit.commit)
-}
-
 impl Section for Shortlist {
     fn json(&self) -> Vec<(&'static str, Value)> {
         vec![
@@ -168,33 +164,17 @@ impl Section for Shortlist {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.paragraph((PLAIN, ""), (PLAIN, &self.headline()));
-        out.gap();
+    fn show(&self, doc: &mut Document) {
+        doc.paragraph(Plain, &self.headline());
+        doc.gap();
         for commit in &self.ranked {
-            let lead = format!("{:>4}  {}  ", commit.score, short(commit));
-            out.line(&[(PLAIN, &lead), (BOLD, &commit.subject)]);
-            out.paragraph((PLAIN, &" ".repeat(lead.len())), (DIM, &commit.reasons.join("; ")));
+            let short = commit.commit.get(..12).unwrap_or(&commit.commit);
+            let lead = format!("{:>4}  {short}  ", commit.score);
+            doc.line(&[(Plain, &lead), (Bold, &commit.subject)]);
+            doc.facts((Plain, &" ".repeat(lead.len())), Dim, [commit.reasons.join("; ")]);
         }
-        out.gap();
-        out.paragraph((PLAIN, ""), (PLAIN, NO_PROOF));
-        out.line(&[(PLAIN, "  "), (COMMAND, &self.proof())]);
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            h2 { (self.headline()) }
-            table {
-                @for commit in &self.ranked {
-                    tr {
-                        td.num { (commit.score) }
-                        td { code { (short(commit)) } }
-                        td { (commit.subject) br; span.muted { (commit.reasons.join("; ")) } }
-                    }
-                }
-            }
-            p { (NO_PROOF) }
-            pre { (self.proof()) }
-        }
+        doc.gap();
+        doc.paragraph(Plain, NO_PROOF);
+        doc.command(2, &self.proof());
     }
 }

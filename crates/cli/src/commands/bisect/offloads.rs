@@ -6,14 +6,14 @@ use dropsleuth_core::bisect::search::{Conclusion, Set, search};
 use dropsleuth_core::plan::{DeviceKnob, Setting};
 use dropsleuth_core::text::{count, in_netns, list, shell_word};
 use dropsleuth_linux::apply::{self, Device};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::path_test::TestArgs;
 use crate::changing::CommonArgs;
 use crate::device_arg::DeviceArg;
-use crate::output::{Section, Status, note};
-use crate::render::terminal::{COMMAND, DIM, LOSS, PLAIN, Terminal};
+use crate::output::{Status, note};
+use crate::render::document::Tone::{Code, Dim, Loss, Plain};
+use crate::render::document::{Document, Section};
 use crate::trial::Ending;
 
 /// Find the smallest set of offloads that breaks a path
@@ -50,9 +50,9 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
             devices.push(device);
         }
     }
-    common.ask("Go on?", |out| {
+    common.ask("Go on?", |doc| {
         let text = format!("This turns the offloads of {} off and on.", list(&at, 9));
-        out.paragraph((PLAIN, ""), (PLAIN, &format!("{text} Traffic may pause at each change.")));
+        doc.paragraph(Plain, &format!("{text} Traffic may pause at each change."));
     })?;
     let store = super::open_store(common)?;
     let offloads = offloads::offloads(&devices.iter_mut().map(on).collect::<Result<Vec<_>>>()?);
@@ -204,20 +204,17 @@ impl Section for Found {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
+    fn show(&self, doc: &mut Document) {
         for (verdict, cure) in self.verdicts() {
-            out.paragraph((LOSS, "CULPRIT  "), (PLAIN, &verdict));
-            out.line(&[(DIM, "    Fix  "), (COMMAND, &cure)]);
-            out.gap();
+            doc.fact((Loss, "CULPRIT  "), &verdict);
+            doc.line(&[(Dim, "    Fix  "), (Code, &cure)]);
+            doc.gap();
         }
-        out.line(&[(PLAIN, &self.closing())]);
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @for (verdict, cure) in self.verdicts() { h2 { (verdict) } pre { (cure) } }
-            p { (self.closing()) }
-            pre { @for (number, trial) in self.trials.iter().enumerate() { (self.describe(number, trial)) "\n" } }
+        doc.line(&[(Plain, &self.closing())]);
+        // A terminal has shown them as they ran.
+        if doc.is_page() {
+            let trials = self.trials.iter().enumerate();
+            doc.listing(0, trials.map(|(number, it)| vec![(Plain, self.describe(number, it))]));
         }
     }
 }

@@ -11,14 +11,14 @@ use dropsleuth_core::plan::{self, Channel, DeviceKnob, Entry, Setting};
 use dropsleuth_core::report::Cause;
 use dropsleuth_core::text::{count, number};
 use dropsleuth_linux::apply::{self, Device};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use crate::changing::CommonArgs;
 use crate::commands::diagnose::ScopeArgs;
 use crate::device_arg::DeviceArg;
-use crate::output::{Section, Status, note};
-use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
+use crate::output::{Status, note};
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section, Table};
 use crate::trial::{self, Ending};
 use crate::window::parse_duration;
 
@@ -82,13 +82,10 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     };
     let runs = nics.len() * taps.len();
     ensure!(runs <= MOST_CELLS, "that makes {runs} runs, and the most is {MOST_CELLS}");
-    common.ask("Go on?", |out| {
+    common.ask("Go on?", |doc| {
         let (runs, nic) = (count(runs as u64, "time"), &args.nic);
         let text = format!("This runs the command {runs}, and changes the queues of {nic}.");
-        out.paragraph(
-            (PLAIN, ""),
-            (PLAIN, &format!("{text} Most drivers reset the link each time.")),
-        );
+        doc.paragraph(Plain, &format!("{text} Most drivers reset the link each time."));
     })?;
 
     let store = super::open_store(common)?;
@@ -163,54 +160,32 @@ struct Grid {
     columns: usize,
 }
 
-const CORNER: &str = "Packets lost";
-
-impl Grid {
-    fn titles(&self) -> Vec<String> {
-        let title = |cell: &Cell| cell.tap_queues.map(|count| format!("tap {count}"));
-        self.cells[..self.columns].iter().map(|cell| title(cell).unwrap_or_default()).collect()
-    }
-
-    fn rows(&self) -> impl Iterator<Item = (String, &[Cell])> {
-        self.cells.chunks(self.columns).map(|row| (format!("NIC {}", row[0].nic_queues), row))
-    }
-}
-
 impl Section for Grid {
     fn json(&self) -> Vec<(&'static str, Value)> {
         vec![("cells", json!(self.cells)), ("pattern", json!(pattern(&self.cells)))]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        let titles = self.titles();
-        let mut columns = vec![(CORNER, Align::Left)];
-        columns.extend(titles.iter().map(|title| (title.as_str(), Align::Right)));
+    fn show(&self, doc: &mut Document) {
+        let title = |cell: &Cell| cell.tap_queues.map(|count| format!("tap {count}"));
+        let taps = Vec::from_iter(self.cells[..self.columns].iter().map(title));
+        let taps = taps.iter().map(|title| title.as_deref().unwrap_or_default());
         let cell = |cell: &Cell| {
             if cell.is_bad() || cell.command_hung { shown(cell) } else { ".".to_owned() }
         };
-        let line = |(title, row): (String, &[Cell])| [vec![title], row.iter().map(cell).collect()];
-        out.table(&columns, self.rows().map(|row| line(row).concat()));
-        out.gap();
-        out.paragraph((PLAIN, ""), (BOLD, &pattern(&self.cells)));
-    }
-
-    fn html(&self) -> Markup {
-        let worst = self.cells.iter().map(|cell| cell.lost).max().unwrap_or(0).max(1);
-        let shade = |cell: &Cell| {
-            let percent = 20.0 + 40.0 * cell.lost as f64 / worst as f64;
-            format!("background: color-mix(in srgb, var(--loss) {percent:.0}%, transparent)")
-        };
-        html! {
-            h2 { (pattern(&self.cells)) }
-            table {
-                tr { th { (CORNER) } @for title in self.titles() { th.num { (title) } } }
-                @for (title, row) in self.rows() {
-                    tr {
-                        th { (title) }
-                        @for cell in row { td.num style=[(cell.is_bad() && !cell.proves_nothing(&self.cells)).then(|| shade(cell))] { (shown(cell)) } }
-                    }
-                }
+        let rows = self.cells.chunks(self.columns).map(|row| {
+            [format!("NIC {}", row[0].nic_queues)].into_iter().chain(row.iter().map(cell)).collect()
+        });
+        let titles = Vec::from_iter(["Packets lost"].into_iter().chain(taps));
+        let mut table = Table::of_numbers(&titles, 1, rows);
+        let worst = self.cells.iter().map(|cell| cell.lost).fold(1, u64::max);
+        for (index, cell) in self.cells.iter().enumerate() {
+            if cell.is_bad() && !cell.proves_nothing(&self.cells) {
+                let at = (index / self.columns, 1 + index % self.columns);
+                table.tints.insert(at, 20.0 + 40.0 * cell.lost as f64 / worst as f64);
             }
         }
+        doc.table(table);
+        doc.gap();
+        doc.heading(&pattern(&self.cells));
     }
 }

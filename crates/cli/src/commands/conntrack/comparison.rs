@@ -1,4 +1,4 @@
-//! The result of `conntrack plan`, as text, JSON and a page.
+//! The result of `conntrack plan`.
 
 use dropsleuth_conntrack::load::Load;
 use dropsleuth_conntrack::nat::Allocator;
@@ -6,13 +6,12 @@ use dropsleuth_conntrack::seconds;
 use dropsleuth_conntrack::sim::{Outcome, Policy, Remedies, Setup};
 use dropsleuth_core::report::{Advice, SCHEMA};
 use dropsleuth_core::text::{count, number, share};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::chart;
-use super::grid::Grid;
 use super::values::readable;
-use crate::render::terminal::{BOLD, COMMAND, DIM, PLAIN, Terminal};
+use crate::render::document::Tone::{Bold, Code, Dim, Plain};
+use crate::render::document::{Document, Frame, Table};
 
 const LEGEND: &str = "Reused early: closed entries given away before their hold was over, with the \
     shortest hold. Work: the most slots, entries and ports that one new connection looked at. \
@@ -83,14 +82,14 @@ impl Comparison {
         )
     }
 
-    fn grid(&self, titles: &[&'static str], cells: impl Fn(&Trial) -> Vec<String>) -> Grid {
+    fn table(&self, titles: &[&'static str], cells: impl Fn(&Trial) -> Vec<String>) -> Table {
         let rows = self.trials.iter().map(|trial| [vec![trial.name()], cells(trial)].concat());
-        Grid::new(&[&["policy"], titles].concat(), 1, rows)
+        Table::of_numbers(&[&["policy"], titles].concat(), 1, rows)
     }
 
-    fn losses(&self) -> Grid {
+    fn losses(&self) -> Table {
         let titles = ["peak", "refused", "share", "first at", "live evicted", "because"];
-        self.grid(&titles, |trial @ Trial { outcome, .. }| {
+        self.table(&titles, |trial @ Trial { outcome, .. }| {
             let causes: Vec<_> = trial.causes().into_iter().filter(|cause| cause.2 > 0).collect();
             let word = |&(_, cause, refused): &(_, &str, u64)| match causes.len() {
                 1 => cause.to_owned(),
@@ -110,9 +109,9 @@ impl Comparison {
         })
     }
 
-    fn costs(&self) -> Grid {
+    fn costs(&self) -> Table {
         let titles = ["reused early", "work", "sweep", "memory", "connect p90", "p99", "max"];
-        self.grid(&titles, |Trial { setup, outcome, .. }| {
+        self.table(&titles, |Trial { setup, outcome, .. }| {
             let shortest = outcome.shortest_hold.map(|held| format!(" ({})", readable(held)));
             let delay = |share| {
                 outcome
@@ -131,12 +130,12 @@ impl Comparison {
         })
     }
 
-    fn remedies(&self) -> Option<(String, Grid)> {
+    fn remedies(&self) -> Option<(String, Table)> {
         let percent = (self.target_loss? * 1e11).round() / 1e9;
         let has_nat = self.trials[0].setup.nat.is_some();
         let titles = ["smallest table", "longest hold", "fewest addresses"];
         let shown = if has_nat { 3 } else { 2 };
-        let grid = self.grid(&titles[..shown], |trial| {
+        let table = self.table(&titles[..shown], |trial| {
             let cells = trial.remedies.iter().flat_map(|found| {
                 let hold = found.longest_hold_s.map(|hold| format!("{} s", number(hold)));
                 [
@@ -149,7 +148,7 @@ impl Comparison {
         });
         Some((
             format!("To lose at most {percent}% of the connections, any one of these is enough"),
-            grid,
+            table,
         ))
     }
 
@@ -223,60 +222,48 @@ impl Comparison {
         if peak < size / 4 { (peak + 1).next_power_of_two() } else { size }
     }
 
-    pub fn text(&self) -> String {
-        let mut out = Terminal::new();
-        out.paragraph((PLAIN, ""), (PLAIN, &self.premises()));
-        self.losses().text(&mut out);
-        self.costs().text(&mut out);
-        out.paragraph((PLAIN, ""), (DIM, LEGEND));
-        out.gap();
+    pub fn show(&self, doc: &mut Document) {
+        doc.group(Frame::Section, |doc| {
+            doc.caption("What is lost");
+            doc.table(self.losses());
+            doc.gap();
+            doc.caption("What it costs");
+            doc.table(self.costs());
+            doc.paragraph(Dim, LEGEND);
+        });
+        doc.group(Frame::Section, |doc| self.occupancy(doc));
+        doc.group(Frame::Section, |doc| {
+            if let Some((title, table)) = self.remedies() {
+                doc.heading(&title);
+                doc.gap();
+                doc.table(table);
+                doc.gap();
+            }
+            for (index, advice) in self.linux_settings().iter().enumerate() {
+                doc.fact(
+                    (Bold, if index == 0 { "On Linux  " } else { "      or  " }),
+                    &advice.text,
+                );
+                advice.command.iter().for_each(|command| doc.command(10, command));
+            }
+        });
+        self.notes().iter().for_each(|note| doc.fact((Bold, "Note  "), note));
+    }
+
+    fn occupancy(&self, doc: &mut Document) {
+        if doc.is_page() {
+            doc.heading("Entries over time");
+            for trial in &self.trials {
+                doc.figure(|| chart::drawing(&trial.name(), &trial.outcome, self.top()));
+            }
+            return;
+        }
         let (top, duration) = (number(self.top()), readable(self.load.duration()));
-        out.line(&[(BOLD, &format!("Entries over {duration}; a full block is {top}"))]);
+        doc.heading(&format!("Entries over {duration}; a full block is {top}"));
         let width = self.trials.iter().map(|trial| trial.name().len()).max().unwrap_or(0) + 2;
         for trial in &self.trials {
             let blocks = chart::sparkline(&trial.outcome, self.top());
-            out.line(&[(PLAIN, &format!("{:width$}", trial.name())), (COMMAND, &blocks)]);
-        }
-        if let Some((title, grid)) = self.remedies() {
-            out.gap();
-            out.line(&[(BOLD, &title)]);
-            grid.text(&mut out);
-            out.gap();
-        }
-        for (index, advice) in self.linux_settings().iter().enumerate() {
-            out.paragraph(
-                (BOLD, if index == 0 { "On Linux  " } else { "      or  " }),
-                (PLAIN, &advice.text),
-            );
-            if let Some(command) = &advice.command {
-                out.line(&[(PLAIN, "          "), (COMMAND, command)]);
-            }
-        }
-        out.gap();
-        self.notes().iter().for_each(|note| out.paragraph((BOLD, "Note  "), (PLAIN, note)));
-        out.finish()
-    }
-
-    pub fn html(&self) -> Markup {
-        let settings = self.linux_settings();
-        html! {
-            section { h2 { "What is lost" } (self.losses().html()) }
-            section {
-                h2 { "Entries over time" }
-                @for trial in &self.trials { (chart::drawing(&trial.name(), &trial.outcome, self.top())) }
-            }
-            section { h2 { "What it costs" } (self.costs().html()) p.muted { (LEGEND) } }
-            @if let Some((title, grid)) = self.remedies() {
-                section {
-                    h2 { (title) }
-                    (grid.html())
-                    @for (index, advice) in settings.iter().enumerate() {
-                        p { strong { @if index == 0 { "On Linux: " } @else { "Or: " } } (advice.text) }
-                        @if let Some(command) = &advice.command { pre { (command) } }
-                    }
-                }
-            }
-            @for note in self.notes() { p.muted { (note) } }
+            doc.line(&[(Plain, &format!("{:width$}", trial.name())), (Code, &blocks)]);
         }
     }
 

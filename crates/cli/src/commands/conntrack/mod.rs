@@ -2,7 +2,6 @@
 
 mod chart;
 mod comparison;
-mod grid;
 mod plan;
 mod show;
 mod tables;

@@ -18,7 +18,8 @@ use super::comparison::{Comparison, Trial};
 use super::{LARGEST_TEXT_MIB, values};
 use crate::files::{self, Kind};
 use crate::output::{self, Status};
-use crate::render::html;
+use crate::render::document::Tone::Plain;
+use crate::render::{html, terminal};
 
 const STEADY_FLAGS: [&str; 5] = ["clients", "ports", "rate", "lifetime", "duration"];
 const DEFAULT_NAT_PORTS: RangeInclusive<u16> = 1024..=65_535;
@@ -153,10 +154,14 @@ pub fn run(args: Args) -> Result<Status> {
     if args.json {
         output::print_json(&comparison.json())?;
     } else {
-        output::print(&comparison.text())?;
+        output::print(&terminal::text(|doc| {
+            doc.paragraph(Plain, &comparison.premises());
+            comparison.show(doc);
+        }))?;
     }
     if let Some(path) = &args.html {
-        let page = html::page("Connection table plan", &comparison.premises(), comparison.html());
+        let page =
+            html::page("Connection table plan", &comparison.premises(), |doc| comparison.show(doc));
         files::save_page(path, page)?;
     }
     Ok(Status::Done)

@@ -1,17 +1,16 @@
-//! What `conntrack show` found in each table, as text, JSON and a page.
+//! What `conntrack show` found in each table.
 
 use std::cmp::Reverse;
 
 use dropsleuth_core::model::{Census, Group, RangeFrom};
 use dropsleuth_core::text::{count, number};
 use dropsleuth_core::view::View;
-use maud::{Markup, html};
+use maud::html;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::grid::Grid;
-use crate::output::Section;
-use crate::render::terminal::{BOLD, DIM, PLAIN, Terminal};
+use crate::render::document::Tone::{Dim, Plain};
+use crate::render::document::{Document, Frame, Section, Table};
 
 pub const LIMIT: &str = "net.netfilter.nf_conntrack_max";
 const HOLD: &str = "net.netfilter.nf_conntrack_tcp_timeout_time_wait";
@@ -21,12 +20,12 @@ const TABLES_IN_FULL: usize = 3;
 
 pub struct Tables {
     /// Fullest first.
-    tables: Vec<Table>,
+    tables: Vec<Occupancy>,
     all: bool,
 }
 
 #[derive(Serialize)]
-struct Table {
+struct Occupancy {
     netns: Option<String>,
     entries: u64,
     limit: Option<u64>,
@@ -48,7 +47,7 @@ impl Tables {
             let hold_s = view.sysctl_number(spot, HOLD).unwrap_or(120);
             // Timers also show a burst that is over; on a live host only the count is believed.
             let may_grow = !view.is_live() || census.growth_per_s.is_some();
-            (entries > 0 || with_empty || !view.is_live()).then(|| Table {
+            (entries > 0 || with_empty || !view.is_live()).then(|| Occupancy {
                 netns: namespace.label.clone(),
                 entries,
                 limit,
@@ -86,7 +85,7 @@ fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", part as f64 * 100.0 / whole.max(1) as f64)
 }
 
-impl Table {
+impl Occupancy {
     fn headline(&self) -> String {
         let name =
             self.netns.as_ref().map_or(self.census.origin.clone(), |name| format!("netns {name}"));
@@ -137,9 +136,9 @@ impl Table {
         facts.into_iter().filter_map(|(label, text)| Some((label, text?))).collect()
     }
 
-    fn grids(&self, rows: usize) -> Vec<Grid> {
+    fn breakdowns(&self, rows: usize) -> Vec<Table> {
         let census = &self.census;
-        let grid = |title, groups: &[Group]| {
+        let table = |title, groups: &[Group]| {
             let row = |group: &Group| {
                 let Group { name, entries, closed } = group;
                 vec![
@@ -149,7 +148,11 @@ impl Table {
                     number(*closed),
                 ]
             };
-            Grid::new(&[title, "entries", "share", "closed"], 1, groups.iter().take(rows).map(row))
+            Table::of_numbers(
+                &[title, "entries", "share", "closed"],
+                1,
+                groups.iter().take(rows).map(row),
+            )
         };
         let has_zones = census.zones.iter().any(|zone| zone.name != "0");
         let pools = census.nat.iter().take(rows).map(|pool| {
@@ -166,14 +169,18 @@ impl Table {
                 .chain(figures)
                 .collect()
         });
-        let grids = [
-            grid("state", &census.states),
-            grid("zone", if has_zones { &census.zones } else { &[] }),
-            grid("source", &census.sources),
-            grid("destination", &census.destinations),
-            Grid::new(&["NAT address", "destination", "ports", "of", "share", "closed"], 2, pools),
+        let breakdowns = [
+            table("state", &census.states),
+            table("zone", if has_zones { &census.zones } else { &[] }),
+            table("source", &census.sources),
+            table("destination", &census.destinations),
+            Table::of_numbers(
+                &["NAT address", "destination", "ports", "of", "share", "closed"],
+                2,
+                pools,
+            ),
         ];
-        grids.into_iter().filter(|grid| !grid.rows.is_empty()).collect()
+        breakdowns.into_iter().filter(|table| !table.rows.is_empty()).collect()
     }
 }
 
@@ -182,34 +189,27 @@ impl Section for Tables {
         vec![("tables", json!(self.tables))]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        let in_full = if self.all { usize::MAX } else { TABLES_IN_FULL };
+    fn show(&self, doc: &mut Document) {
+        let in_full = doc.room(TABLES_IN_FULL, self.all);
         for table in self.tables.iter().take(in_full) {
-            out.line(&[(BOLD, &table.headline())]);
-            for (label, text) in table.facts() {
-                out.paragraph((DIM, &format!("{label:8}")), (PLAIN, &text));
+            doc.heading(&table.headline());
+            if let Some(limit) = table.limit {
+                doc.figure(|| html! {
+                    meter value=(table.entries) max=(limit) high=(limit / 5 * 4) optimum="0" style="width:100%" {}
+                });
             }
-            let grids = table.grids(if self.all { usize::MAX } else { ROWS_IN_BRIEF });
-            grids.iter().for_each(|grid| grid.text(out));
-            out.gap();
+            for (label, text) in table.facts() {
+                doc.fact((Dim, &format!("{label:8}")), &text);
+            }
+            doc.group(Frame::SideBySide, |doc| {
+                for breakdown in table.breakdowns(doc.room(ROWS_IN_BRIEF, self.all)) {
+                    doc.table(breakdown);
+                    doc.gap();
+                }
+            });
         }
         for table in self.tables.iter().skip(in_full) {
-            out.spread(&[(PLAIN, &table.headline())], (DIM, "more with --all"));
-        }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @for table in &self.tables {
-                h2 { (table.headline()) }
-                @if let Some(limit) = table.limit {
-                    meter value=(table.entries) max=(limit) high=(limit / 5 * 4) optimum="0" style="width:100%" {}
-                }
-                dl { @for (label, text) in table.facts() { dt { (label) } dd { (text) } } }
-                div style="display:flex;flex-wrap:wrap;align-items:start;gap:.5rem 2rem;margin:.8rem 0 1.5rem" {
-                    @for grid in table.grids(usize::MAX) { (grid.html()) }
-                }
-            }
+            doc.line_with(&[(Plain, &table.headline())], (Dim, "more with --all"));
         }
     }
 }

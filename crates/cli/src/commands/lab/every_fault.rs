@@ -4,14 +4,15 @@ use anyhow::{Result, ensure};
 use dropsleuth_core::report::Report;
 use dropsleuth_core::text::{count, number};
 use dropsleuth_lab::{FAULTS, Fault, Lab, Truth, Unsupported};
-use maud::{Markup, html};
 use serde::Serialize;
 use serde_json::json;
 
 use super::trial::Trial;
 use crate::output::{OutputArgs, print, print_json};
-use crate::render::html::page;
-use crate::render::terminal::{DIM, GOOD, LOSS, PLAIN, Terminal};
+use crate::render::document::Align::Left;
+use crate::render::document::Table;
+use crate::render::document::Tone::{Dim, Good, Loss, Plain};
+use crate::render::{html, terminal};
 use crate::{files, interrupt};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -60,7 +61,9 @@ pub fn run(trace: bool, output: &OutputArgs) -> Result<()> {
         print(&format!("\n{summary}.\n"))?;
     }
     if let Some(path) = &output.html {
-        files::save_page(path, page(&summary, "Every lab fault", table(&results)))?;
+        let rows = results.iter().map(|it| vec![it.fault.into(), it.label().into(), it.details()]);
+        let table = Table::new(&["Fault", "Diagnosis", "Details"].map(|title| (title, Left)), rows);
+        files::save_page(path, html::page(&summary, "Every lab fault", |doc| doc.table(table)))?;
     }
     ensure!(wrong == 0, "{} did not pass", count(wrong, "fault"));
     ensure!(right > 0, "this host can show none of the faults");
@@ -126,25 +129,12 @@ impl Checked {
 
     fn text(&self) -> String {
         let style = match self.outcome {
-            Outcome::Agrees => GOOD,
-            Outcome::Skipped => DIM,
-            Outcome::Disagrees | Outcome::Failed => LOSS,
+            Outcome::Agrees => Good,
+            Outcome::Skipped => Dim,
+            Outcome::Disagrees | Outcome::Failed => Loss,
         };
         let width = FAULTS.iter().map(|fault| fault.name.len()).max().unwrap_or(0);
         let (label, name) = (format!("{:9}", self.label()), format!("{:width$}  ", self.fault));
-        let mut out = Terminal::new();
-        out.line(&[(style, &label), (PLAIN, &name), (PLAIN, &self.details())]);
-        out.finish()
-    }
-}
-
-fn table(results: &[Checked]) -> Markup {
-    html! {
-        table {
-            tr { th { "Fault" } th { "Diagnosis" } th { "Details" } }
-            @for checked in results {
-                tr { td { code { (checked.fault) } } td { (checked.label()) } td { (checked.details()) } }
-            }
-        }
+        terminal::text(|doc| doc.line(&[(style, &label), (Plain, &name), (Plain, &self.details())]))
     }
 }

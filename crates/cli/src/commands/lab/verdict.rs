@@ -4,14 +4,12 @@ use anyhow::{Result, ensure};
 use dropsleuth_core::report::Severity;
 use dropsleuth_core::text::number;
 use dropsleuth_lab::{Comparison, Row, Truth};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use crate::output::Section;
-use crate::render::terminal::Align::{self, Left, Right};
-use crate::render::terminal::{BOLD, GOOD, LOSS, PLAIN, Terminal};
+use crate::render::document::Align::{Left, Right};
+use crate::render::document::Tone::{Good, Loss};
+use crate::render::document::{Align, Document, Section, Table};
 
-const HEADING: &str = "The truth, as sender and receiver counted it";
 const COLUMNS: [(&str, Align); 7] = [
     ("Cause", Left),
     ("Place", Left),
@@ -103,31 +101,13 @@ impl Section for Verdict {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.line(&[(BOLD, HEADING)]);
-        out.gap();
-        out.table(&COLUMNS, self.rows());
-        out.gap();
-        out.line(&[(if self.comparison.agrees() { GOOD } else { LOSS }, self.conclusion())]);
-        for mistake in self.comparison.mistakes() {
-            out.paragraph((PLAIN, "  - "), (PLAIN, mistake));
-        }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            h2 { (HEADING) }
-            table {
-                tr { @for (title, align) in COLUMNS { th.num[align == Right] { (title) } } }
-                @for row in self.rows() {
-                    tr { @for (cell, (_, align)) in row.iter().zip(COLUMNS) {
-                        td.num[align == Right] { (cell) }
-                    } }
-                }
-            }
-            p { strong { (self.conclusion()) } }
-            ul { @for mistake in self.comparison.mistakes() { li { (mistake) } } }
-        }
+    fn show(&self, doc: &mut Document) {
+        doc.heading("The truth, as sender and receiver counted it");
+        doc.gap();
+        doc.table(Table::new(&COLUMNS, self.rows()));
+        doc.gap();
+        doc.line(&[(if self.comparison.agrees() { Good } else { Loss }, self.conclusion())]);
+        doc.list(self.comparison.mistakes());
     }
 
     fn leads(&self) -> bool {

@@ -4,7 +4,8 @@ use dropsleuth_core::text::{count, number};
 use dropsleuth_probe::latency::Bucket;
 use maud::{Markup, html};
 
-use crate::render::terminal::{COMMAND, DIM, LOSS, PLAIN, Terminal};
+use crate::render::document::Document;
+use crate::render::document::Tone::{Code, Dim, Loss, Plain};
 
 const WIDEST_BAR: f64 = 36.0;
 
@@ -28,25 +29,28 @@ fn height(value: u64, buckets: &[Bucket]) -> f64 {
     scaled(value) / scaled(buckets.iter().map(|bucket| bucket.count).fold(1, u64::max))
 }
 
-pub fn text(out: &mut Terminal, buckets: &[Bucket]) {
+pub fn show(doc: &mut Document, buckets: &[Bucket], caption: &str) {
+    if doc.is_page() {
+        return doc.figure(|| drawing(buckets, caption));
+    }
     for (index, bucket) in buckets.iter().enumerate() {
         let label = format!("{:>8} {:>11} ", time(bucket.from_us as f64), number(bucket.count));
         let bar = "█".repeat((height(bucket.count, buckets) * WIDEST_BAR).ceil() as usize);
         if index == 0 {
-            out.line(&[(DIM, &format!("{:>8} {:>11} (log scale)", "from", "count"))]);
+            doc.line(&[(Dim, &format!("{:>8} {:>11} (log scale)", "from", "count"))]);
         }
         match (bucket.count, bucket.stalls) {
             (0, _) if index > 0 && buckets[index - 1].count == 0 => {}
-            (0, _) => out.line(&[(DIM, &format!("{:>8}", "..."))]),
-            (_, 0) => out.line(&[(PLAIN, &label), (COMMAND, &bar)]),
+            (0, _) => doc.line(&[(Dim, &format!("{:>8}", "..."))]),
+            (_, 0) => doc.line(&[(Plain, &label), (Code, &bar)]),
             (_, stalls) => {
-                out.line(&[(PLAIN, &label), (LOSS, &format!("{bar} {}", count(stalls, "stall")))])
+                doc.line(&[(Plain, &label), (Loss, &format!("{bar} {}", count(stalls, "stall")))])
             }
         }
     }
 }
 
-pub fn html(buckets: &[Bucket], caption: &str) -> Markup {
+fn drawing(buckets: &[Bucket], caption: &str) -> Markup {
     const WIDTH: f64 = 900.0;
     const TALLEST: f64 = 190.0;
     const FLOOR: f64 = 210.0;

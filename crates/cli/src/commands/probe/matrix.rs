@@ -9,8 +9,9 @@ use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::measurement::ruled_out;
-use crate::output::{Section, presentable};
-use crate::render::terminal::{BOLD, DIM, LOSS, PLAIN, RISK, Terminal};
+use crate::redaction::presentable;
+use crate::render::document::Tone::{Dim, Loss, Plain, Risk};
+use crate::render::document::{Document, Section};
 
 /// Up to this many peers get figures; more get one mark for each cell.
 const MOST_WITH_FIGURES: usize = 10;
@@ -86,7 +87,7 @@ impl<'a> Matrix<'a> {
         )
     }
 
-    fn draw(&self, out: &mut Terminal, class: Class) {
+    fn draw(&self, doc: &mut Document, class: Class) {
         let peers = &self.mesh.peers;
         let has_figures = peers.len() <= MOST_WITH_FIGURES;
         let width =
@@ -98,13 +99,13 @@ impl<'a> Matrix<'a> {
             true => names.collect(),
             false => "in the order of the rows; . none lost, o under 1%, # more".to_owned(),
         };
-        out.presented(&[(DIM, format!("  {:width$} {columns}", "from \\ to"))]);
+        doc.redacted_line(vec![(Dim, format!("  {:width$} {columns}", "from \\ to"))]);
         for (from, peer) in peers.iter().enumerate() {
             let draw = |cell: Option<&Cell>| {
                 let style = match mark(cell) {
-                    "#" => LOSS,
-                    "o" => RISK,
-                    _ => DIM,
+                    "#" => Loss,
+                    "o" => Risk,
+                    _ => Dim,
                 };
                 (
                     style,
@@ -115,10 +116,8 @@ impl<'a> Matrix<'a> {
                     },
                 )
             };
-            let name = (PLAIN, format!("  {:width$} ", shorten(&peer.name, width)));
-            let parts: Vec<_> =
-                std::iter::once(name).chain(self.row(class, from).map(draw)).collect();
-            out.presented(&parts);
+            let name = (Plain, format!("  {:width$} ", shorten(&peer.name, width)));
+            doc.redacted_line([name].into_iter().chain(self.row(class, from).map(draw)).collect());
         }
     }
 
@@ -181,34 +180,24 @@ impl Section for Matrix<'_> {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.line(&[(BOLD, &self.title())]);
-        let fits = self.mesh.peers.len() <= MOST_IN_TERMINAL;
+    fn show(&self, doc: &mut Document) {
+        doc.heading(&self.title());
+        let fits = doc.is_page() || self.mesh.peers.len() <= MOST_IN_TERMINAL;
         for class in Class::ALL {
             let (heading, has_loss) = self.heading(class);
-            out.line(&[(PLAIN, &heading)]);
-            if has_loss && fits {
-                self.draw(out, class);
-                out.gap();
+            doc.line(&[(Plain, &heading)]);
+            if doc.is_page() && self.mesh.peers.len() <= 2 * MOST_WITH_FIGURES {
+                doc.figure(|| self.table(class));
+            } else if has_loss && doc.is_page() {
+                doc.figure(|| self.heat_map(class));
+            } else if has_loss && fits {
+                self.draw(doc, class);
+                doc.gap();
             }
         }
         if !fits {
-            out.line(&[(DIM, "The matrix is too wide for a terminal; --html draws it.")]);
+            doc.line(&[(Dim, "The matrix is too wide for a terminal; --html draws it.")]);
         }
-        if let Some(text) = self.ruled_out() {
-            out.paragraph((PLAIN, ""), (PLAIN, &text));
-        }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            h2 { (self.title()) }
-            @for class in Class::ALL {
-                p { strong { (self.heading(class).0) } }
-                @if self.mesh.peers.len() <= 2 * MOST_WITH_FIGURES { (self.table(class)) }
-                @else if self.heading(class).1 { (self.heat_map(class)) }
-            }
-            @if let Some(text) = self.ruled_out() { p { (text) } }
-        }
+        self.ruled_out().inspect(|text| doc.paragraph(Plain, text));
     }
 }

@@ -6,23 +6,16 @@ use dropsleuth_probe::client::bulk::{Bulk, Throughput, Way};
 use dropsleuth_probe::client::sweep::Sweep;
 use dropsleuth_probe::client::transactions::Transactions;
 use dropsleuth_probe::client::udp::Datagrams;
-use maud::{Markup, html};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::histogram::{self, time};
-use crate::output::Section;
-use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
+use crate::render::document::Tone::{Bold, Plain};
+use crate::render::document::{Document, Section, Table};
 
 const CAPTION: &str = "Transactions by latency, both on a log scale. Red: confirmed stalls.";
-const BULK_COLUMNS: [(&str, Align); 6] = [
-    ("Direction", Align::Left),
-    ("Throughput", Align::Right),
-    ("Retransmitted", Align::Right),
-    ("Lost", Align::Right),
-    ("Window, mean and most", Align::Right),
-    ("RTT", Align::Right),
-];
+const BULK_COLUMNS: [&str; 6] =
+    ["Direction", "Throughput", "Retransmitted", "Lost", "Window, mean and most", "RTT"];
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
@@ -196,26 +189,6 @@ fn bulk_row(way: &Throughput) -> Vec<String> {
     ]
 }
 
-pub fn html_table(columns: &[(&str, Align)], rows: impl Iterator<Item = Vec<String>>) -> Markup {
-    html! { table {
-        tr { @for (title, align) in columns { th.num[*align == Align::Right] { (title) } } }
-        @for row in rows {
-            tr { @for (cell, (_, align)) in row.iter().zip(columns) { td.num[*align == Align::Right] { (cell) } } }
-        }
-    } }
-}
-
-impl Outcome {
-    fn title(&self) -> String {
-        let ends = self.case.as_ref().map(|case| format!(", {} to {}", case.from, case.to));
-        self.probe.title().to_owned() + &ends.unwrap_or_default()
-    }
-
-    fn verdict(&self) -> Option<String> {
-        self.case.as_ref()?.verdict()
-    }
-}
-
 impl Section for Outcome {
     fn json(&self) -> Vec<(&'static str, Value)> {
         let case = self.case.as_ref().map(|case| {
@@ -226,35 +199,22 @@ impl Section for Outcome {
         [("probe", json!(self.probe))].into_iter().chain(case).collect()
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.line(&[(BOLD, &self.title())]);
-        out.paragraph((PLAIN, ""), (PLAIN, &self.probe.opening()));
-        out.gap();
+    fn show(&self, doc: &mut Document) {
+        let ends = self.case.as_ref().map(|case| format!(", {} to {}", case.from, case.to));
+        doc.heading(&(self.probe.title().to_owned() + &ends.unwrap_or_default()));
+        doc.paragraph(Plain, &self.probe.opening());
+        doc.gap();
         match &self.probe {
-            Measurement::Rr(run) | Measurement::Crr(run) => histogram::text(out, &run.histogram),
-            Measurement::Bulk(run) => out.table(&BULK_COLUMNS, run.directions.iter().map(bulk_row)),
+            Measurement::Rr(run) | Measurement::Crr(run) => {
+                histogram::show(doc, &run.histogram, CAPTION)
+            }
+            Measurement::Bulk(run) => {
+                doc.table(Table::of_numbers(&BULK_COLUMNS, 1, run.directions.iter().map(bulk_row)))
+            }
             _ => {}
         }
-        out.gap();
-        for remark in self.probe.remarks() {
-            out.paragraph((PLAIN, ""), (PLAIN, &remark));
-        }
-        if let Some(verdict) = self.verdict() {
-            out.paragraph((PLAIN, ""), (BOLD, &verdict));
-        }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            h2 { (self.title()) }
-            @if let Some(verdict) = self.verdict() { p { strong { (verdict) } } }
-            p { (self.probe.opening()) }
-            @match &self.probe {
-                Measurement::Rr(run) | Measurement::Crr(run) => (histogram::html(&run.histogram, CAPTION)),
-                Measurement::Bulk(run) => (html_table(&BULK_COLUMNS, run.directions.iter().map(bulk_row))),
-                _ => {}
-            }
-            @for remark in self.probe.remarks() { p { (remark) } }
-        }
+        doc.gap();
+        self.probe.remarks().iter().for_each(|remark| doc.paragraph(Plain, remark));
+        self.case.as_ref().and_then(Case::verdict).inspect(|verdict| doc.paragraph(Bold, verdict));
     }
 }

@@ -3,16 +3,13 @@
 use dropsleuth_core::text::{count, number};
 use dropsleuth_probe::halo::Halo;
 use dropsleuth_probe::peers::Unreachable;
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::histogram::{self, time};
-use super::measurement::{html_table, ruled_out};
-use crate::output::Section;
-use crate::render::terminal::{Align, BOLD, PLAIN, Terminal};
-
-const COLUMNS: [(&str, Align); 3] =
-    [("Ranks", Align::Right), ("Efficiency", Align::Right), ("", Align::Left)];
+use super::measurement::ruled_out;
+use crate::render::document::Align::{Left, Right};
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section, Table};
 
 pub struct Ranks {
     pub halo: Halo,
@@ -70,26 +67,18 @@ impl Section for Ranks {
         vec![("probe", probe), ("unreachable", json!(self.unreachable))]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.line(&[(BOLD, &self.title())]);
-        out.paragraph((PLAIN, ""), (PLAIN, &self.opening()));
-        out.gap();
-        histogram::text(out, &self.halo.histogram);
-        out.gap();
-        out.table(&COLUMNS, self.rows());
-        if let Some(remark) = self.remark() {
-            out.gap();
-            out.paragraph((PLAIN, ""), (PLAIN, &remark));
-        }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            h2 { (self.title()) }
-            p { (self.opening()) }
-            (histogram::html(&self.halo.histogram, "Steps by their worst wait, both on a log scale."))
-            (html_table(&COLUMNS, self.rows()))
-            @if let Some(remark) = self.remark() { p { (remark) } }
-        }
+    fn show(&self, doc: &mut Document) {
+        doc.heading(&self.title());
+        doc.paragraph(Plain, &self.opening());
+        doc.gap();
+        histogram::show(
+            doc,
+            &self.halo.histogram,
+            "Steps by their worst wait, both on a log scale.",
+        );
+        doc.gap();
+        doc.table(Table::new(&[("Ranks", Right), ("Efficiency", Right), ("", Left)], self.rows()));
+        doc.gap();
+        self.remark().inspect(|remark| doc.paragraph(Plain, remark));
     }
 }

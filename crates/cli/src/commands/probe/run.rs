@@ -12,7 +12,8 @@ use dropsleuth_probe::limits::LONGEST_RUN;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::files::{self, Kind};
-use crate::output::{OutputArgs, Section, Status, json_text, report_json};
+use crate::output::{OutputArgs, Status, json_text, report_json};
+use crate::render::document::Section;
 use crate::token::TokenArgs;
 use crate::window::{Window, WindowArgs, parse_duration};
 use crate::{interrupt, redaction};

@@ -9,26 +9,27 @@ use dropsleuth_linux::stream::{
 use dropsleuth_packets::decode::Decoder;
 
 use super::packet::Contents;
-use crate::render::terminal::{BOLD, DIM, GOOD, LOSS, PLAIN, RISK, Terminal};
+use crate::render::document::Document;
+use crate::render::document::Tone::{Bold, Dim, Good, Loss, Plain, Risk};
 
-pub fn write(out: &mut Terminal, event: &Event, decoder: &Decoder) {
+pub fn write(doc: &mut Document, event: &Event, decoder: &Decoder) {
     match event {
-        Event::Drop(drop) => dropped(out, drop, &Contents::of(&drop.frame, decoder)),
-        Event::Path(journey) => followed(out, journey, decoder),
-        Event::Queue(queue) => crowded(out, queue),
+        Event::Drop(drop) => dropped(doc, drop, &Contents::of(&drop.frame, decoder)),
+        Event::Path(journey) => followed(doc, journey, decoder),
+        Event::Queue(queue) => crowded(doc, queue),
     }
 }
 
-fn dropped(out: &mut Terminal, drop: &Dropped, contents: &Contents) {
-    out.line(&[
-        (DIM, &clock(drop.time_unix_ns)),
-        (if drop.why.healthy.is_some() { GOOD } else { LOSS }, &why(&drop.why)),
-        (PLAIN, &apart([location(&drop.location), contents.to_string()])),
-        (DIM, &apart([format!("{} B", number(contents.length.into()))])),
-        (PLAIN, &apart(details(drop))),
+fn dropped(doc: &mut Document, drop: &Dropped, contents: &Contents) {
+    doc.line(&[
+        (Dim, &clock(drop.time_unix_ns)),
+        (if drop.why.healthy.is_some() { Good } else { Loss }, &why(&drop.why)),
+        (Plain, &apart([location(&drop.location), contents.to_string()])),
+        (Dim, &apart([format!("{} B", number(contents.length.into()))])),
+        (Plain, &apart(details(drop))),
     ]);
     for function in &drop.stack {
-        out.line(&[(DIM, "                   "), (DIM, function)]);
+        doc.line(&[(Dim, "                   "), (Dim, function)]);
     }
 }
 
@@ -46,35 +47,35 @@ fn details(drop: &Dropped) -> impl Iterator<Item = String> {
     [merged, process, drop.queue.map(queue), healthy].into_iter().flatten()
 }
 
-fn followed(out: &mut Terminal, journey: &Journey, decoder: &Decoder) {
+fn followed(doc: &mut Document, journey: &Journey, decoder: &Decoder) {
     let flows: Vec<_> =
         journey.steps.iter().map(|step| Contents::of(&step.frame, decoder).to_string()).collect();
     let is_loss = journey.ending.fate == Fate::Dropped && journey.ending.why.healthy.is_none();
-    out.line(&[
-        (DIM, &clock(journey.time_unix_ns)),
-        (BOLD, flows.first().map_or("", String::as_str)),
-        (if is_loss { LOSS } else { GOOD }, &apart([fate(&journey.ending)])),
+    doc.line(&[
+        (Dim, &clock(journey.time_unix_ns)),
+        (Bold, flows.first().map_or("", String::as_str)),
+        (if is_loss { Loss } else { Good }, &apart([fate(&journey.ending)])),
     ]);
     for (index, step) in journey.steps.iter().enumerate() {
         let poll = step.napi_poll.map(|it| format!("napi_poll {} of {}", it.work, it.budget));
         let changed = index > 0 && flows[index] != flows[index - 1];
         let now = changed.then(|| format!("now {}", flows[index]));
         let time = format!("+{}", span(step.after_ns));
-        out.line(&[
-            (PLAIN, &format!("{time:>15}  {:27}  {}", step.tracepoint, location(&step.location))),
-            (DIM, &apart([format!("cpu {}", step.cpu)].into_iter().chain(poll))),
-            (PLAIN, &apart(now)),
+        doc.line(&[
+            (Plain, &format!("{time:>15}  {:27}  {}", step.tracepoint, location(&step.location))),
+            (Dim, &apart([format!("cpu {}", step.cpu)].into_iter().chain(poll))),
+            (Plain, &apart(now)),
         ]);
     }
 }
 
-fn crowded(out: &mut Terminal, crowded: &Crowded) {
+fn crowded(doc: &mut Document, crowded: &Crowded) {
     let socket = crowded.owner.socket.clone().unwrap_or_default();
     let netns = crowded.netns.clone().unwrap_or_default();
-    out.line(&[
-        (DIM, &clock(crowded.time_unix_ns)),
-        (RISK, &format!("queue {} full", fullness(crowded.queue))),
-        (PLAIN, &apart([netns, socket, process(&crowded.owner), queue(crowded.queue)])),
+    doc.line(&[
+        (Dim, &clock(crowded.time_unix_ns)),
+        (Risk, &format!("queue {} full", fullness(crowded.queue))),
+        (Plain, &apart([netns, socket, process(&crowded.owner), queue(crowded.queue)])),
     ]);
 }
 

@@ -22,7 +22,8 @@ use self::section::TraceSection;
 use self::sink::Sink;
 use crate::interrupt;
 use crate::output::{Status, warn};
-use crate::render::terminal::DIM;
+use crate::render::document::Tone;
+use crate::render::terminal::style;
 use crate::window::Window;
 
 /// The watch beside the stream wants its turn this often.
@@ -56,7 +57,8 @@ pub fn run(args: Args) -> Result<Status> {
         warn(&format!("cannot show {}: needs {}", gap.what, gap.needs));
     }
     if args.window.command.is_empty() {
-        let _ = writeln!(anstream::stderr(), "{DIM}Tracing; times are UTC. Ctrl-C reports.{DIM:#}");
+        let dim = style(Tone::Dim);
+        let _ = writeln!(anstream::stderr(), "{dim}Tracing; times are UTC. Ctrl-C reports.{dim:#}");
     }
 
     let window = Window { label: None, default: None, json: args.output.json || args.json_lines };

@@ -5,13 +5,12 @@ use std::path::PathBuf;
 use dropsleuth_core::text::{count, list, number};
 use dropsleuth_linux::branch::{Branches, Jump, Side};
 use dropsleuth_linux::stream::{Crowded, Paths, Summary, Total};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::lines;
-use crate::output::Section;
-use crate::render::terminal::Align::{self, Left, Right};
-use crate::render::terminal::{BOLD, DIM, PLAIN, Terminal};
+use crate::render::document::Align::{Left, Right};
+use crate::render::document::Tone::{Dim, Plain};
+use crate::render::document::{Align, Document, Section, Table};
 
 const ROWS_IN_TERMINAL: usize = 40;
 const JUMPS_IN_DETAIL: usize = 3;
@@ -28,15 +27,8 @@ pub struct TraceSection {
     pub branches: Option<Branches>,
 }
 
-/// One table, which the terminal and the page both show.
-#[derive(Default)]
-struct Block {
-    headline: String,
-    columns: Vec<(&'static str, Align)>,
-    rows: Vec<Vec<String>>,
-    /// Each is a heading with lines that must not be wrapped.
-    details: Vec<(String, Vec<String>)>,
-    notes: Vec<String>,
+fn table(doc: &mut Document, columns: &[(&str, Align)], rows: impl Iterator<Item = Vec<String>>) {
+    doc.first_rows(Table::new(columns, rows), ROWS_IN_TERMINAL, "--json, --html");
 }
 
 impl Streamed {
@@ -44,7 +36,7 @@ impl Streamed {
         self.summary.totals.iter().map(field).sum()
     }
 
-    fn drops(&self) -> Block {
+    fn drops(&self, doc: &mut Document) {
         let (drops, left_out) = (self.sum(|total| total.drops), self.sum(|total| total.left_out));
         let (packets, healthy) = (self.sum(|total| total.packets), self.summary.healthy_hidden);
         let merged = if packets == drops {
@@ -64,21 +56,23 @@ impl Streamed {
             let (why, location) = (lines::why(&total.why), lines::location(&total.location));
             vec![number(total.packets), number(total.left_out), why, location]
         };
-        let hidden = format!("{} of healthy traffic hidden (--all).", count(healthy, "drop"));
-        let written = self.written.iter().map(|(path, packets)| {
-            format!("Wrote {} to {}.", count(*packets, "packet"), path.display())
-        });
-        Block {
-            headline,
-            columns: vec![("Packets", Right), ("Left out", Right), ("Why", Left), ("Where", Left)],
-            rows: self.summary.totals.iter().map(row).collect(),
-            notes: (healthy > 0).then_some(hidden).into_iter().chain(written).collect(),
-            ..Block::default()
+        doc.heading(&headline);
+        let columns = [("Packets", Right), ("Left out", Right), ("Why", Left), ("Where", Left)];
+        table(doc, &columns, self.summary.totals.iter().map(row));
+        if healthy > 0 {
+            doc.paragraph(
+                Dim,
+                &format!("{} of healthy traffic hidden (--all).", count(healthy, "drop")),
+            );
+        }
+        if let Some((path, packets)) = &self.written {
+            let packets = count(*packets, "packet");
+            doc.paragraph(Dim, &format!("Wrote {packets} to {}.", path.display()));
         }
     }
 }
 
-fn paths(paths: &Paths) -> Block {
+fn paths(doc: &mut Document, paths: &Paths) {
     let rows = paths.ends.iter().map(|end| {
         let [mean, max] = [end.mean_ns, end.max_ns].map(lines::span);
         let location = lines::location(&end.ending.location);
@@ -88,22 +82,15 @@ fn paths(paths: &Paths) -> Block {
     let lost =
         format!("{} found no room, so some paths have gaps.", count(paths.lost_steps, "step"));
     let notes = [(paths.left_out, left_out), (paths.lost_steps, lost)];
-    Block {
-        headline: format!("Followed {}.", count(paths.followed, "packet")),
-        columns: vec![
-            ("Packets", Right),
-            ("Mean", Right),
-            ("Longest", Right),
-            ("End", Left),
-            ("Where", Left),
-        ],
-        rows: rows.collect(),
-        notes: notes.into_iter().filter(|(amount, _)| *amount > 0).map(|(_, note)| note).collect(),
-        ..Block::default()
-    }
+    doc.gap();
+    doc.heading(&format!("Followed {}.", count(paths.followed, "packet")));
+    let columns =
+        [("Packets", Right), ("Mean", Right), ("Longest", Right), ("End", Left), ("Where", Left)];
+    table(doc, &columns, rows);
+    notes.iter().filter(|(amount, _)| *amount > 0).for_each(|(_, note)| doc.paragraph(Dim, note));
 }
 
-fn queues(queues: &[Crowded]) -> Block {
+fn queues(doc: &mut Document, queues: &[Crowded]) {
     let row = |Crowded { queue, owner, netns, times, .. }: &Crowded| {
         let sizes = [queue.queued, queue.true_size, queue.limit].map(|bytes| number(bytes.into()));
         let whose = [owner.socket.clone(), Some(lines::process(owner)), netns.clone()];
@@ -111,18 +98,15 @@ fn queues(queues: &[Crowded]) -> Block {
         [&[lines::fullness(*queue)][..], &sizes, &[number(*times), whose.join(", ")]].concat()
     };
     let numbers = ["Peak", "Queued", "True size", "Limit", "Times"].map(|title| (title, Right));
-    Block {
-        headline: match queues.len() {
-            0 => "No receive queue was almost full.".to_owned(),
-            some => format!("Almost full: {}.", count(some as u64, "receive queue")),
-        },
-        columns: [&numbers[..], &[("Socket", Left)]].concat(),
-        rows: queues.iter().map(row).collect(),
-        ..Block::default()
-    }
+    doc.gap();
+    doc.heading(&match queues.len() {
+        0 => "No receive queue was almost full.".to_owned(),
+        some => format!("Almost full: {}.", count(some as u64, "receive queue")),
+    });
+    table(doc, &[&numbers[..], &[("Socket", Left)]].concat(), queues.iter().map(row));
 }
 
-fn branches(Branches { function, jumps, .. }: &Branches) -> Block {
+fn branches(doc: &mut Document, Branches { function, jumps, .. }: &Branches) {
     let dropping: Vec<_> = jumps.iter().filter(|jump| jump.drops > Some(0)).collect();
     let drops = count(dropping.iter().filter_map(|jump| jump.drops).sum(), "drop");
     let deciding = jumps.iter().filter(|jump| jump.drops_when.is_some()).count() as u64;
@@ -141,22 +125,16 @@ fn branches(Branches { function, jumps, .. }: &Branches) -> Block {
         let landmark = landmark.unwrap_or_default();
         vec![drops, number(jump.taken), number(jump.not_taken), jump.at.clone(), landmark]
     };
-    Block {
-        headline,
-        columns: vec![
-            ("Drops", Right),
-            ("Taken", Right),
-            ("Not taken", Right),
-            ("Jump", Left),
-            ("Place", Left),
-        ],
-        rows: jumps.iter().map(row).collect(),
-        details: dropping.into_iter().take(JUMPS_IN_DETAIL).map(jump_in_detail).collect(),
-        notes: vec!["Jumps are counted on the whole host, whatever the filters.".to_owned()],
-    }
+    doc.gap();
+    doc.heading(&headline);
+    let columns =
+        [("Drops", Right), ("Taken", Right), ("Not taken", Right), ("Jump", Left), ("Place", Left)];
+    table(doc, &columns, jumps.iter().map(row));
+    doc.paragraph(Dim, "Jumps are counted on the whole host, whatever the filters.");
+    dropping.into_iter().take(JUMPS_IN_DETAIL).for_each(|jump| jump_in_detail(doc, jump));
 }
 
-fn jump_in_detail(jump: &Jump) -> (String, Vec<String>) {
+fn jump_in_detail(doc: &mut Document, jump: &Jump) {
     let side = if jump.drops_when == Some(Side::Taken) { "taken" } else { "not taken" };
     let calls = match jump.calls_before.as_slice() {
         [] => "No call lies on every way to it.".to_owned(),
@@ -165,8 +143,9 @@ fn jump_in_detail(jump: &Jump) -> (String, Vec<String>) {
     let source = jump.source.iter().enumerate();
     let source = source
         .map(|(level, line)| format!("{} {line}", if level == 0 { "at" } else { "inlined at" }));
-    let heading = format!("{} drops when {side}. {calls}", jump.at);
-    (heading, jump.code.iter().cloned().chain(source).collect())
+    doc.gap();
+    doc.paragraph(Plain, &format!("{} drops when {side}. {calls}", jump.at));
+    doc.listing(4, jump.code.iter().cloned().chain(source).map(|line| vec![(Plain, line)]));
 }
 
 impl TraceSection {
@@ -187,17 +166,6 @@ impl TraceSection {
                 number(decided)
             )
         })
-    }
-
-    fn blocks(&self) -> Vec<Block> {
-        let summary = self.streamed.as_ref().map(|streamed| &streamed.summary);
-        let blocks = [
-            self.streamed.as_ref().map(Streamed::drops),
-            summary.and_then(|summary| summary.paths.as_ref()).map(paths),
-            summary.and_then(|summary| summary.queues.as_deref()).map(queues),
-            self.branches.as_ref().map(branches),
-        ];
-        blocks.into_iter().flatten().collect()
     }
 }
 
@@ -228,43 +196,12 @@ impl Section for TraceSection {
         keys
     }
 
-    fn text(&self, out: &mut Terminal) {
-        for Block { headline, columns, rows, details, notes } in self.blocks() {
-            out.paragraph((PLAIN, ""), (BOLD, &headline));
-            let more = rows.len().saturating_sub(ROWS_IN_TERMINAL);
-            if !rows.is_empty() {
-                out.table(&columns, rows.into_iter().take(ROWS_IN_TERMINAL));
-            }
-            if more > 0 {
-                out.line(&[(DIM, &format!("and {more} more (--json, --html)"))]);
-            }
-            notes.iter().for_each(|note| out.paragraph((PLAIN, ""), (DIM, note)));
-            for (heading, lines) in details {
-                out.gap();
-                out.paragraph((PLAIN, ""), (PLAIN, &heading));
-                lines.iter().for_each(|line| out.line(&[(PLAIN, "    "), (PLAIN, line)]));
-            }
-            out.gap();
+    fn show(&self, doc: &mut Document) {
+        if let Some(streamed) = &self.streamed {
+            streamed.drops(doc);
+            streamed.summary.paths.iter().for_each(|it| paths(doc, it));
+            streamed.summary.queues.iter().for_each(|it| queues(doc, it));
         }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @for Block { headline, columns, rows, details, notes } in self.blocks() {
-                h2 { (headline) }
-                @if !rows.is_empty() {
-                    table {
-                        tr { @for (title, align) in &columns { th.num[*align == Right] { (title) } } }
-                        @for row in rows {
-                            tr { @for (cell, (_, align)) in row.iter().zip(&columns) {
-                                td.num[*align == Right] { (cell) }
-                            } }
-                        }
-                    }
-                }
-                @for (heading, lines) in details { p { (heading) } pre { (lines.join("\n")) } }
-                @for note in notes { p.muted { (note) } }
-            }
-        }
+        self.branches.iter().for_each(|it| branches(doc, it));
     }
 }

@@ -13,8 +13,9 @@ use super::packet::Contents;
 use super::pcapng::DropFile;
 use super::section::{Streamed, TraceSection};
 use super::{Args, lines};
-use crate::output::{self, OutputArgs, Section, Status};
-use crate::render::terminal::Terminal;
+use crate::output::{self, OutputArgs, Status};
+use crate::render::document::Section;
+use crate::render::terminal;
 
 /// The report is held in memory; `--json-lines` has no such limit.
 const EVENTS_IN_REPORT: usize = 10_000;
@@ -90,15 +91,17 @@ impl Sink {
         let as_json = |event| to_json(event, &self.decoder);
         match self.form {
             Form::Text => {
-                let mut out = Terminal::new();
                 let is_shown = |event: &&Event| match event {
                     Event::Drop(drop) => !self.follows_paths || !drop.stack.is_empty(),
                     _ => true,
                 };
-                for event in events.iter().filter(is_shown) {
-                    lines::write(&mut out, event, &self.decoder);
-                }
-                self.print(out.finish().trim_start_matches('\n'));
+                let text = terminal::text(|doc| {
+                    events
+                        .iter()
+                        .filter(is_shown)
+                        .for_each(|it| lines::write(doc, it, &self.decoder));
+                });
+                self.print(text.trim_start_matches('\n'));
             }
             Form::JsonLines => {
                 self.print(

@@ -14,7 +14,7 @@ use super::show::Steps;
 use super::{PlanArgs, timer};
 use crate::changing::{CommonArgs, put_back};
 use crate::interrupt;
-use crate::output::{Section, Status, note, warn};
+use crate::output::{Status, note, warn};
 use crate::trial::{self, Ending};
 use crate::window::parse_duration;
 
@@ -58,7 +58,9 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     }
     prepare(&mut plan)?;
     let steps = count(plan.steps.len() as u64, "step");
-    common.ask(&format!("Apply {steps}?"), |out| Steps::planned(&plan, String::new()).text(out))?;
+    common.ask(&format!("Apply {steps}?"), |doc| {
+        doc.section(&Steps::planned(&plan, String::new()))
+    })?;
 
     interrupt::catch();
     let store = Store::open(&common.state_dir)?;

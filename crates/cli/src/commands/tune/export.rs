@@ -4,14 +4,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use dropsleuth_core::plan::{Export, export};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use super::PlanArgs;
 use crate::changing::CommonArgs;
 use crate::files::{self, Kind};
-use crate::output::{Section, Status};
-use crate::render::terminal::{BOLD, DIM, PLAIN, Terminal};
+use crate::output::Status;
+use crate::render::document::Tone::{Bold, Dim, Plain};
+use crate::render::document::{Document, Section};
 
 /// Write the sysctl.d, udev and libvirt snippets that make a plan last; installs nothing
 #[derive(clap::Args)]
@@ -43,33 +43,23 @@ struct Shown {
     out: PathBuf,
 }
 
-const LEFT_OUT: &str = "No file can hold these";
-
 impl Section for Shown {
     fn json(&self) -> Vec<(&'static str, Value)> {
         vec![("files", json!(self.export.files)), ("left_out", json!(self.export.left_out))]
     }
 
-    fn text(&self, out: &mut Terminal) {
+    fn show(&self, doc: &mut Document) {
         for file in &self.export.files {
             let path = self.out.join(&file.name).display().to_string();
-            out.line(&[(BOLD, &path), (DIM, ": "), (DIM, &file.install)]);
-            file.text.lines().for_each(|line| out.line(&[(PLAIN, "  "), (PLAIN, line)]));
-            out.gap();
+            doc.line(&[(Bold, &path), (Dim, ": "), (Dim, &file.install)]);
+            doc.listing(2, file.text.lines().map(|line| vec![(Plain, line.into())]));
+            doc.gap();
         }
         match self.export.left_out.is_empty() {
-            false => out.line(&[(BOLD, LEFT_OUT)]),
-            true if self.export.files.is_empty() => out.line(&[(PLAIN, "The plan has no steps.")]),
+            false => doc.line(&[(Bold, "No file can hold these")]),
+            true if self.export.files.is_empty() => doc.line(&[(Plain, "The plan has no steps.")]),
             true => {}
         }
-        self.export.left_out.iter().for_each(|line| out.line(&[(PLAIN, "  - "), (PLAIN, line)]));
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @for file in &self.export.files { h2 { (file.name) } p.muted { (file.install) } pre { (file.text) } }
-            @if !self.export.left_out.is_empty() { h2 { (LEFT_OUT) } }
-            @for line in &self.export.left_out { p { (line) } }
-        }
+        self.export.left_out.iter().for_each(|line| doc.line(&[(Plain, "  - "), (Plain, line)]));
     }
 }

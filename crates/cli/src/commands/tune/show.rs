@@ -1,12 +1,11 @@
-//! Steps as text, JSON and HTML.
+//! A plan's steps, as they are shown.
 
 use dropsleuth_core::plan::{Manual, Plan, Proof, Step};
 use dropsleuth_core::text::{count, number};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use crate::output::Section;
-use crate::render::terminal::{BOLD, COMMAND, DIM, GOOD, LOSS, PLAIN, RISK, Terminal};
+use crate::render::document::Tone::{Bold, Dim, Good, Loss, Plain, Risk};
+use crate::render::document::{Document, Section};
 
 pub struct Steps<'a> {
     pub plan: &'a Plan,
@@ -49,61 +48,34 @@ impl Section for Steps<'_> {
         keys
     }
 
-    fn text(&self, out: &mut Terminal) {
+    fn show(&self, doc: &mut Document) {
         for steps in self.groups() {
-            out.gap();
+            doc.gap();
             let disturbs = steps.iter().any(|step| step.disturbs_traffic);
             let effect =
-                if disturbs { (RISK, "disturbs traffic") } else { (DIM, "traffic goes on") };
-            out.spread(&[(BOLD, steps[0].cause.name())], effect);
-            out.paragraph((PLAIN, "  "), (PLAIN, &steps[0].why));
-            for Step { setting, old, new, .. } in steps {
-                let change = format!("{setting}: {old} -> ");
-                out.line(&[(DIM, "  Set   "), (PLAIN, &change), (BOLD, &new.to_string())]);
-            }
-            costs(steps)
-                .into_iter()
-                .for_each(|cost| out.paragraph((DIM, "  Cost  "), (PLAIN, cost)));
+                if disturbs { (Risk, "disturbs traffic") } else { (Dim, "traffic goes on") };
+            doc.heading_with(steps[0].cause.name(), effect);
+            doc.fact((Plain, "  "), &steps[0].why);
+            let change = |Step { setting, old, new, .. }: &Step| {
+                let from = format!("{setting}: {old} -> ");
+                vec![(Dim, "Set   ".into()), (Plain, from), (Bold, new.to_string())]
+            };
+            doc.listing(2, steps.iter().map(change));
+            costs(steps).iter().for_each(|cost| doc.fact((Dim, "  Cost  "), cost));
         }
         if !self.plan.manual.is_empty() {
-            out.gap();
-            out.line(&[(BOLD, "Left to you"), (DIM, " (never applied)")]);
+            doc.gap();
+            doc.line(&[(Bold, "Left to you"), (Dim, " (never applied)")]);
         }
         for Manual { cause, text, command } in &self.plan.manual {
-            out.paragraph((PLAIN, "  - "), (PLAIN, &format!("{cause}: {text}")));
-            command.iter().for_each(|command| out.line(&[(PLAIN, "      "), (COMMAND, command)]));
+            doc.fact((Plain, "  - "), &format!("{cause}: {text}"));
+            command.iter().for_each(|command| doc.command(6, command));
         }
-        out.gap();
+        doc.gap();
         if let Some(proof) = &self.proof {
-            out.line(&[(
-                if self.applied == Some(true) { GOOD } else { LOSS },
-                &measurement(proof),
-            )]);
+            let tone = if self.applied == Some(true) { Good } else { Loss };
+            doc.line(&[(tone, &measurement(proof))]);
         }
-        out.line(&[(PLAIN, &self.closing)]);
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @if let Some(proof) = &self.proof { h2 { (measurement(proof)) } }
-            p { (self.closing) }
-            @for steps in self.groups() {
-                @let disturbs = steps.iter().any(|step| step.disturbs_traffic);
-                article.finding.risk[disturbs].harmless[!disturbs] {
-                    h2 { @if disturbs { span.badge { "disturbs traffic" } } (steps[0].cause.title()) }
-                    p { (steps[0].why) }
-                    table {
-                        tr { th { "Setting" } th { "Old" } th { "New" } }
-                        @for step in steps { tr { td { (step.setting) } td { (step.old) } td { (step.new) } } }
-                    }
-                    @for cost in costs(steps) { p.muted { "Cost: " (cost) } }
-                }
-            }
-            @if !self.plan.manual.is_empty() { h2 { "Left to you" } }
-            @for manual in &self.plan.manual {
-                p { code { (manual.cause) } " " (manual.text) }
-                @if let Some(command) = &manual.command { pre { (command) } }
-            }
-        }
+        doc.line(&[(Plain, &self.closing)]);
     }
 }

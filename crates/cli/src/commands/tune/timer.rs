@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use dropsleuth_core::plan::{Journal, Purpose};
 use dropsleuth_linux::apply::{JournalId, Store};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use crate::changing::{CommonArgs, put_back};
 use crate::interrupt;
-use crate::output::{self, Section, Status};
-use crate::render::terminal::{PLAIN, Terminal};
+use crate::output::{self, Status};
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section};
 
 const READY: &str = "ready\n";
 const STEP: Duration = Duration::from_millis(200);
@@ -76,18 +76,12 @@ pub fn confirm(common: &CommonArgs) -> Result<Status> {
 
 struct Confirmed;
 
-const KEPT: &str = "The change stays until reboot. `tune undo` still takes it back.";
-
 impl Section for Confirmed {
     fn json(&self) -> Vec<(&'static str, Value)> {
         vec![("confirmed", json!(true))]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.line(&[(PLAIN, KEPT)]);
-    }
-
-    fn html(&self) -> Markup {
-        html! { p { (KEPT) } }
+    fn show(&self, doc: &mut Document) {
+        doc.line(&[(Plain, "The change stays until reboot. `tune undo` still takes it back.")]);
     }
 }

@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use dropsleuth_linux::apply::{Outcome, Store, Undone};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
 use crate::changing::{CommonArgs, put_back};
 use crate::interrupt;
-use crate::output::{Section, Status};
-use crate::render::terminal::{PLAIN, Terminal};
+use crate::output::Status;
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section};
 
 /// Put back all that `tune apply` changed since boot, or that a killed `bisect` left
 #[derive(clap::Args)]
@@ -27,9 +27,9 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     let mut undone = Vec::new();
     if !journals.is_empty() {
         // The lock is not held during the question, where it would hold a timer up.
-        common.ask("Put these back?", |out| {
+        common.ask("Put these back?", |doc| {
             for entry in journals.iter().flat_map(|(_, journal)| journal.entries.iter().rev()) {
-                out.line(&[(PLAIN, &format!("{}: back to {}", entry.setting, entry.old))]);
+                doc.line(&[(Plain, &format!("{}: back to {}", entry.setting, entry.old))]);
             }
         })?;
         interrupt::catch();
@@ -80,11 +80,7 @@ impl Section for Report {
         vec![("undone", self.0.iter().map(entry).collect())]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        self.lines().iter().for_each(|line| out.line(&[(PLAIN, line)]));
-    }
-
-    fn html(&self) -> Markup {
-        html! { @for line in self.lines() { p { (line) } } }
+    fn show(&self, doc: &mut Document) {
+        self.lines().iter().for_each(|line| doc.line(&[(Plain, line)]));
     }
 }

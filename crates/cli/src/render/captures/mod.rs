@@ -6,39 +6,20 @@ mod plot;
 use dropsleuth_core::text::number;
 use dropsleuth_packets::Analysis;
 use dropsleuth_packets::summary::{Capture, Crossing, Delay, Sender};
-use maud::{Markup, html};
 use serde_json::{Value, json};
 
-use super::terminal::{Align, Terminal};
-use crate::output::Section;
+use super::document::Tone::Dim;
+use super::document::{Document, Section, Table};
 
 const MOST_FLOWS: usize = 8;
 
 /// The first column names the row; the others are left out when they are empty throughout.
-struct Table {
-    heading: &'static str,
-    titles: Vec<&'static str>,
-    rows: Vec<Vec<String>>,
-}
-
-impl Table {
-    fn new<const N: usize>(
-        heading: &'static str,
-        rows: impl Iterator<Item = [(&'static str, String); N]>,
-    ) -> Self {
-        let rows: Vec<_> = rows.collect();
-        let used: Vec<usize> =
-            (0..N).filter(|&at| rows.iter().any(|row| !row[at].1.is_empty())).collect();
-        let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { text.clone() };
-        Self {
-            heading,
-            titles: used.iter().map(|&at| rows[0][at].0).collect(),
-            rows: rows
-                .iter()
-                .map(|row| used.iter().map(|&at| cell(&row[at].1)).collect())
-                .collect(),
-        }
-    }
+fn table<const N: usize>(rows: impl Iterator<Item = [(&'static str, String); N]>) -> Table {
+    let rows: Vec<_> = rows.collect();
+    let used = Vec::from_iter((0..N).filter(|&at| rows.iter().any(|row| !row[at].1.is_empty())));
+    let cell = |text: &String| if text.is_empty() { "-".to_owned() } else { text.clone() };
+    let cells = rows.iter().map(|row| used.iter().map(|&at| cell(&row[at].1)).collect());
+    Table::of_numbers(&Vec::from_iter(used.iter().map(|&at| rows[0][at].0)), 1, cells)
 }
 
 fn nonzero(value: u64) -> String {
@@ -101,7 +82,7 @@ fn flow_row(sender: &Sender) -> [(&'static str, String); 10] {
     ]
 }
 
-fn tables(analysis: &Analysis) -> impl Iterator<Item = Table> {
+fn tables(analysis: &Analysis) -> impl Iterator<Item = (&'static str, Table)> {
     let hops = || analysis.captures.windows(2).zip(&analysis.hops);
     let forward = hops().map(|(ends, hop)| (&ends[0], &ends[1], &hop.forward));
     let reverse = hops().rev().map(|(ends, hop)| (&ends[1], &ends[0], &hop.reverse));
@@ -109,11 +90,11 @@ fn tables(analysis: &Analysis) -> impl Iterator<Item = Table> {
     let flows =
         analysis.captures.iter().filter(|_| analysis.hops.is_empty()).flat_map(|it| &it.flows);
     let tables = [
-        Table::new("Captures", analysis.captures.iter().map(capture_row)),
-        Table::new("Hops", crossings.map(|(from, to, crossing)| crossing_row(from, to, crossing))),
-        Table::new("Retransmissions by flow", flows.take(MOST_FLOWS).map(flow_row)),
+        ("Captures", table(analysis.captures.iter().map(capture_row))),
+        ("Hops", table(crossings.map(|(from, to, crossing)| crossing_row(from, to, crossing)))),
+        ("Retransmissions by flow", table(flows.take(MOST_FLOWS).map(flow_row))),
     ];
-    tables.into_iter().filter(|table| !table.rows.is_empty())
+    tables.into_iter().filter(|(_, table)| !table.rows.is_empty())
 }
 
 impl Section for Analysis {
@@ -121,37 +102,23 @@ impl Section for Analysis {
         vec![("captures", json!(self.captures)), ("hops", json!(self.hops))]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        for table in tables(self) {
-            let aligns = std::iter::once(Align::Left).chain(std::iter::repeat(Align::Right));
-            out.table(&table.titles.into_iter().zip(aligns).collect::<Vec<_>>(), table.rows);
-            out.gap();
+    fn show(&self, doc: &mut Document) {
+        for (caption, table) in tables(self) {
+            doc.caption(caption);
+            doc.table(table);
+            doc.gap();
         }
-    }
-
-    fn html(&self) -> Markup {
-        html! {
-            @for table in tables(self) {
-                h2 { (table.heading) }
-                table {
-                    tr { @for (at, title) in table.titles.iter().enumerate() { th.num[at > 0] { (title) } } }
-                    @for row in &table.rows {
-                        tr { @for (at, cell) in row.iter().enumerate() { td.num[at > 0] { (cell) } } }
-                    }
-                }
-            }
-            @if let Some(sketch) = &self.sketch {
-                @if !sketch.ladder.is_empty() {
-                    h2 { "Ladder diagram" }
-                    p.muted { (sketch.flow) ". Numbers are frames, as Wireshark counts them." }
-                    (ladder::draw(&self.captures, &sketch.ladder))
-                }
-                @if sketch.sequence.len() > 1 {
-                    h2 { "Sequence plot" }
-                    p.muted { (sketch.flow) }
-                    (plot::draw(&sketch.sequence))
-                }
-            }
+        let Some(sketch) = self.sketch.as_ref().filter(|_| doc.is_page()) else { return };
+        if !sketch.ladder.is_empty() {
+            doc.heading("Ladder diagram");
+            let flow = &sketch.flow;
+            doc.paragraph(Dim, &format!("{flow}. Numbers are frames, as Wireshark counts them."));
+            doc.figure(|| ladder::draw(&self.captures, &sketch.ladder));
+        }
+        if sketch.sequence.len() > 1 {
+            doc.heading("Sequence plot");
+            doc.paragraph(Dim, &sketch.flow);
+            doc.figure(|| plot::draw(&sketch.sequence));
         }
     }
 }

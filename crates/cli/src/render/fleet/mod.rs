@@ -1,6 +1,6 @@
 //! The ranked view of many hosts.
 
-mod page;
+mod heat_map;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,13 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use dropsleuth_agent::fleet::{Fleet, Host, Source, Status};
 use dropsleuth_agent::time;
 use dropsleuth_core::report::{Finding, Place, Report};
-use dropsleuth_core::text::{count, list, number, printable};
-use maud::Markup;
+use dropsleuth_core::text::{count, list, number};
 use serde_json::{Value, json};
 
-use super::terminal::{Align, BOLD, DIM, PLAIN, RISK, Terminal};
-use crate::output::Section;
-pub use page::page;
+use super::document::Align::{Left, Right};
+use super::document::Tone::{Bold, Risk};
+use super::document::{Document, Section, Table};
 
 const ROWS_SHOWN: usize = 20;
 /// A cause with more findings than this is shown as one.
@@ -72,10 +71,6 @@ impl Overview<'_> {
     fn patterns(&self) -> Vec<&str> {
         let found: Vec<_> = self.fleet.patterns.iter().map(|it| it.summary.as_str()).collect();
         if found.is_empty() && self.losing().len() > 2 { vec![NO_PATTERN] } else { found }
-    }
-
-    fn most_rows(&self) -> usize {
-        if self.all { usize::MAX } else { ROWS_SHOWN }
     }
 }
 
@@ -157,42 +152,27 @@ impl Section for Overview<'_> {
         ]
     }
 
-    fn text(&self, out: &mut Terminal) {
-        out.paragraph((PLAIN, ""), (BOLD, &self.census()));
-        out.gap();
-        let more = |out: &mut Terminal, total: usize| {
-            if let Some(more @ 1..) = total.checked_sub(self.most_rows()) {
-                out.line(&[(DIM, &format!("and {} more (--all)", number(more as u64)))]);
-            }
-            out.gap();
-        };
+    fn show(&self, doc: &mut Document) {
+        doc.heading(&self.census());
+        doc.gap();
+        let room = doc.room(ROWS_SHOWN, self.all);
         let hosts = if self.all { self.fleet.hosts.iter().collect() } else { self.losing() };
-        if !hosts.is_empty() {
-            let row = |host: &&Host| {
-                vec![
-                    printable(&host.host).into(),
-                    lost(host),
-                    spark(host),
-                    causes(host),
-                    remarks(host),
-                ]
-            };
-            let left = |title| (title, Align::Left);
+        if !hosts.is_empty() && !doc.is_page() {
+            let row =
+                |it: &&Host| vec![it.host.clone(), lost(it), spark(it), causes(it), remarks(it)];
             let columns =
-                [left("Host"), ("Lost", Align::Right), left("When"), left("Cause"), left("")];
-            out.table(&columns, hosts.iter().take(self.most_rows()).map(row));
-            more(out, hosts.len());
+                [("Host", Left), ("Lost", Right), ("When", Left), ("Cause", Left), ("", Left)];
+            doc.table(Table::new(&columns, hosts.iter().take(room).map(row)));
+            doc.rest(hosts.len(), room, "--all");
+            doc.gap();
         }
-        self.patterns().iter().for_each(|it| out.paragraph((BOLD, "Shared   "), (PLAIN, it)));
-        out.gap();
-        for host in self.fleet.with_status(Status::Missing).take(self.most_rows()) {
+        self.patterns().iter().for_each(|it| doc.fact((Bold, "Shared   "), it));
+        doc.figure(|| heat_map::draw(self.fleet));
+        doc.gap();
+        for host in self.fleet.with_status(Status::Missing).take(room) {
             let text = format!("{}: {}", host.host, host.reason.as_deref().unwrap_or_default());
-            out.paragraph((RISK, "Missing  "), (PLAIN, &text));
+            doc.fact((Risk, "Missing  "), &text);
         }
-        more(out, self.fleet.with_status(Status::Missing).count());
-    }
-
-    fn html(&self) -> Markup {
-        self.lead()
+        doc.rest(self.fleet.with_status(Status::Missing).count(), room, "--all");
     }
 }
