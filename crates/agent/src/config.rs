@@ -9,6 +9,7 @@ use dropsleuth_core::report::Cause;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
+use crate::http::Tls;
 use crate::http::client::check_url;
 
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/dropsleuth";
@@ -32,13 +33,6 @@ pub struct Config {
     pub tls: Option<Tls>,
     pub recorder: Retention,
     pub incidents: Incidents,
-}
-
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tls {
-    pub cert_file: PathBuf,
-    pub key_file: PathBuf,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -15,42 +15,21 @@ use dropsleuth_linux::watch::{Sampler, WatchOptions};
 
 use crate::activity::{Follower, Span, Totals};
 use crate::config::Config;
-use crate::history::{self, History};
+use crate::history;
 use crate::http::server::Server;
 use crate::incidents::{Detector, Incident, Step};
+use crate::locking::lock;
 use crate::meter::{Losses, Meter};
 use crate::metrics::{Gauges, Metrics};
 use crate::notify::Notifier;
-use crate::recorder::{Opening, Record, Recorder, Unwritten, folder};
-use crate::routes::Routes;
+use crate::recorder::{Opening, Record, Recorder, folder};
+use crate::routes::{Hooks, Live, Routes};
 use crate::time::{self, MINUTE, SECOND};
 
 /// Settings are read afresh when an incident begins, but no more often than this.
 const FULL_READING_EVERY: u64 = 30 * SECOND;
 /// How soon a request to stop is seen.
 const LONGEST_WAIT: Duration = Duration::from_millis(250);
-
-pub type TokenCheck = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
-
-/// What the program around the agent provides.
-pub struct Hooks {
-    /// `None` when there is no token.
-    pub is_token: Option<TokenCheck>,
-    pub page: fn(&History) -> String,
-    pub inform: fn(&str),
-    pub warn: fn(&str),
-}
-
-/// What the loop shares with the server.
-pub struct Live {
-    pub metrics: Mutex<Metrics>,
-    pub unwritten: Mutex<Option<Unwritten>>,
-}
-
-/// A request that panicked must not stop the watching.
-pub fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Watches until `stop` is set. Requests are answered only once every drop will be counted.
 pub fn run(config: &Config, hooks: Hooks, stop: &AtomicBool) -> Result<()> {

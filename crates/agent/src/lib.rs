@@ -11,6 +11,7 @@ pub mod fleet;
 pub mod history;
 pub mod http;
 pub mod incidents;
+mod locking;
 mod meter;
 mod metrics;
 mod notify;
@@ -21,5 +22,6 @@ mod tests;
 pub mod time;
 pub mod watch;
 
-pub use daemon::{Hooks, TokenCheck, run};
+pub use daemon::run;
 pub use meter::Site;
+pub use routes::{Hooks, TokenCheck};

@@ -9,11 +9,30 @@ use dropsleuth_linux::clock::Clock;
 use ureq::http::StatusCode;
 use ureq::http::uri::Authority;
 
-use crate::daemon::{Hooks, Live, lock};
-use crate::history::{self, Query, Replayed};
+use crate::history::{self, History, Query, Replayed};
 use crate::http::client;
 use crate::http::server::{Request, Response};
+use crate::locking::lock;
+use crate::metrics::Metrics;
+use crate::recorder::Unwritten;
 use crate::time::{self, HOUR, Moment};
+
+pub type TokenCheck = Box<dyn Fn(&[u8]) -> bool + Send + Sync>;
+
+/// What the program around the agent provides.
+pub struct Hooks {
+    /// `None` when there is no token.
+    pub is_token: Option<TokenCheck>,
+    pub page: fn(&History) -> String,
+    pub inform: fn(&str),
+    pub warn: fn(&str),
+}
+
+/// What the loop shares with the server.
+pub struct Live {
+    pub metrics: Mutex<Metrics>,
+    pub unwritten: Mutex<Option<Unwritten>>,
+}
 
 pub struct Routes {
     pub live: Arc<Live>,

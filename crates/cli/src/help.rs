@@ -1,11 +1,4 @@
-//! The command line as a whole: its commands by task, and one layout for every help page.
-
-use std::path::PathBuf;
-
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
-
-use crate::commands::Command;
-use crate::{files, redaction};
+//! The commands by task, and one layout for every help page.
 
 /// Every command that help shows is in one of these.
 pub const TASKS: &[(&str, &[&str], &str)] = &[
@@ -17,42 +10,8 @@ pub const TASKS: &[(&str, &[&str], &str)] = &[
     ("Learn", &["explain", "lab", "completions"], "sudo dropsleuth lab run tap-queue-full"),
 ];
 
-/// Tells where packets were lost, why, exactly how many, and what to change
-#[derive(Parser)]
-#[command(name = "dropsleuth", version, max_term_width = 100)]
-#[command(after_help = "`dropsleuth COMMAND --help` gives a command's options and examples.\n\
-    Exit status: 0 no loss found, 1 loss found, 2 the job could not be done.")]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-/// Ends the process after help or a mistake.
-pub fn parse() -> Command {
-    let mut definition = definition();
-    let matches = definition.get_matches_mut();
-    guard_outputs(&matches);
-    match Cli::from_arg_matches(&matches) {
-        Ok(cli) => cli.command,
-        Err(error) => error.format(&mut definition).exit(),
-    }
-}
-
-/// Done here for all commands, so that none can forget it.
-fn guard_outputs(mut matches: &ArgMatches) {
-    // The last subcommand also holds the global arguments of those above it.
-    while let Some((_, inner)) = matches.subcommand() {
-        matches = inner;
-    }
-    let paths = matches.ids().filter_map(|id| matches.try_get_many::<PathBuf>(id.as_str()).ok()?);
-    files::remember_named(paths.flatten().cloned().collect());
-    if matches.try_get_one::<bool>("redact").is_ok_and(|flag| flag == Some(&true)) {
-        redaction::turn_on();
-    }
-}
-
-pub fn definition() -> clap::Command {
-    let top = compact(Cli::command());
+pub fn laid_out(top: clap::Command) -> clap::Command {
+    let top = compact(top);
     let (heading, name) = (top.get_styles().get_header(), top.get_styles().get_literal());
     let mut tasks = String::new();
     for (task, names, example) in TASKS {
@@ -82,24 +41,4 @@ fn compact(mut command: clap::Command) -> clap::Command {
 pub fn with_descendants(command: &clap::Command) -> Vec<&clap::Command> {
     let shown = command.get_subcommands().filter(|it| !it.is_hide_set() && it.get_name() != "help");
     [command].into_iter().chain(shown.flat_map(with_descendants)).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_command_has_a_task_an_example_and_help_for_each_argument() {
-        let mut top = definition();
-        top.build();
-        for command in &with_descendants(&top)[1..] {
-            let name = command.get_bin_name().unwrap();
-            let first = name.split(' ').nth(1).unwrap();
-            assert!(TASKS.iter().any(|(_, names, _)| names.contains(&first)), "{name} has no task");
-            let after = command.get_after_help().unwrap_or_default().to_string();
-            let examples = after.split_once("Examples:\n  ").map_or("", |(_, examples)| examples);
-            assert!(examples.contains(name), "{name} has no example");
-            assert!(command.get_arguments().all(|it| it.get_help().is_some()), "{name}");
-        }
-    }
 }

@@ -20,7 +20,7 @@ use crate::output::Status;
 
 fn main() -> ExitCode {
     dropsleuth_linux::resolver::keep_self_contained();
-    match help::parse().run() {
+    match commands::parse().run() {
         Ok(Status::Done) => ExitCode::SUCCESS,
         Ok(Status::LossFound) => ExitCode::from(1),
         Ok(Status::Inconclusive) => ExitCode::from(2),

@@ -3,3 +3,5 @@
 pub mod client;
 pub(crate) mod server;
 mod tls;
+
+pub use tls::Tls;

@@ -12,7 +12,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustls::{ServerConfig, ServerConnection, StreamOwned};
 use ureq::http::StatusCode;
 
-use crate::config::Tls;
+use super::Tls;
+use crate::locking::lock;
 
 const MOST_CONNECTIONS: usize = 64;
 const LARGEST_HEAD: usize = 16 << 10;
@@ -106,15 +107,15 @@ impl Server {
             };
             if Arc::strong_count(&shared) > MOST_CONNECTIONS {
                 // Silent connections must not lock out a scraper, so the oldest makes room.
-                let Some(oldest) = crate::daemon::lock(&shared.1).pop_front() else { continue };
+                let Some(oldest) = lock(&shared.1).pop_front() else { continue };
                 let _ = oldest.shutdown(Shutdown::Both);
             }
             let stream = Arc::new(stream);
-            crate::daemon::lock(&shared.1).push_back(stream.clone());
+            lock(&shared.1).push_back(stream.clone());
             let (shared, tls) = (shared.clone(), self.tls.clone());
             let _ = thread::Builder::new().name("http".into()).spawn(move || {
                 let (answer, silent) = &*shared;
-                let heard = || crate::daemon::lock(silent).retain(|it| !Arc::ptr_eq(it, &stream));
+                let heard = || lock(silent).retain(|it| !Arc::ptr_eq(it, &stream));
                 let _ = attend(&stream, peer, tls, |request| {
                     heard();
                     answer(request)

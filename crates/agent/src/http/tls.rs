@@ -8,8 +8,7 @@ use rustls::ServerConfig;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-
-use crate::config::Tls;
+use serde::Deserialize;
 
 /// Where Debian, Red Hat, SUSE and Alpine keep the authorities that they trust.
 const SYSTEM_BUNDLES: [&str; 4] = [
@@ -18,6 +17,13 @@ const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
 ];
+
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
 
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build")]
 pub fn provider() -> Arc<CryptoProvider> {

@@ -18,8 +18,9 @@ use tempfile::TempDir;
 
 use crate::Hooks;
 use crate::config::Config;
-use crate::daemon::{Agent, lock};
+use crate::daemon::Agent;
 use crate::history::{self, History, Query, Replayed};
+use crate::locking::lock;
 use crate::recorder::{Recorder, folder};
 use crate::time::{Moment, SECOND};
 

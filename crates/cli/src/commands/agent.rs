@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use dropsleuth_agent::config::{self, Config, Tls};
+use dropsleuth_agent::config::{self, Config};
+use dropsleuth_agent::http::Tls;
 use dropsleuth_agent::{Hooks, TokenCheck};
 use dropsleuth_core::report::Cause;
 

@@ -30,13 +30,13 @@ pub struct Args {
 
 pub fn complete(args: CompletionArgs) -> Result<Status> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut help::definition(), "dropsleuth", &mut script);
+    clap_complete::generate(args.shell, &mut super::definition(), "dropsleuth", &mut script);
     print(&String::from_utf8(script)?)?;
     Ok(Status::Done)
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    let mut top = help::definition().disable_help_subcommand(true).term_width(100);
+    let mut top = super::definition().disable_help_subcommand(true).term_width(100);
     top.build();
     match &args.man {
         Some(folder) => {
