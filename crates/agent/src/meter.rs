@@ -36,7 +36,7 @@ impl Site {
     }
 
     /// Only some of what a TCP socket refuses is traced, and so has a device; it is all one fault.
-    pub fn new(cause: Cause, netns: Option<String>, device: Option<String>) -> Self {
+    pub(crate) fn new(cause: Cause, netns: Option<String>, device: Option<String>) -> Self {
         let is_tcp = matches!(
             cause,
             Cause::LISTEN_QUEUE_OVERFLOW | Cause::TCP_RCVBUF_OVERFLOW | Cause::TCP_MEMORY_PRESSURE

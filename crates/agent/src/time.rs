@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 pub const SECOND: u64 = 1_000_000;
-pub const MINUTE: u64 = 60 * SECOND;
+pub(crate) const MINUTE: u64 = 60 * SECOND;
 pub const HOUR: u64 = 60 * MINUTE;
 pub const DAY: u64 = 24 * HOUR;
 
@@ -29,19 +29,19 @@ pub fn from_seconds(seconds: f64) -> u64 {
 }
 
 /// Moves times along with a clock that was set ahead by `step`.
-pub fn shift<'a>(times: impl IntoIterator<Item = &'a mut u64>, step: i64) {
+pub(crate) fn shift<'a>(times: impl IntoIterator<Item = &'a mut u64>, step: i64) {
     times.into_iter().for_each(|time| *time = time.saturating_add_signed(step));
 }
 
 /// [`shift`] for times in seconds.
-pub fn shift_seconds<'a>(times: impl IntoIterator<Item = &'a mut f64>, step: i64) {
+pub(crate) fn shift_seconds<'a>(times: impl IntoIterator<Item = &'a mut f64>, step: i64) {
     for time in times {
         *time = seconds(from_seconds(*time).saturating_add_signed(step));
     }
 }
 
 /// `2026-03-01T14:05:09Z`.
-pub fn rfc3339(time: u64) -> String {
+pub(crate) fn rfc3339(time: u64) -> String {
     let time = SystemTime::UNIX_EPOCH + Duration::from_micros(time.min(LAST));
     humantime::format_rfc3339_seconds(time).to_string()
 }
@@ -58,7 +58,7 @@ pub fn span(micros: u64) -> String {
 }
 
 /// `back by 2h`.
-pub fn step(step: i64) -> String {
+pub(crate) fn step(step: i64) -> String {
     format!("{} by {}", if step < 0 { "back" } else { "forward" }, span(step.unsigned_abs()))
 }
 

@@ -203,7 +203,7 @@ impl Fleet {
 }
 
 /// The host part of `host:port` or of a URL.
-pub fn machine(address: &str) -> String {
+fn machine(address: &str) -> String {
     let uri = address.parse::<Uri>().ok();
     uri.as_ref().and_then(Uri::host).unwrap_or(address).trim_matches(['[', ']']).to_lowercase()
 }

@@ -96,7 +96,7 @@ impl Client {
         self.send(Request::post(url).header(header::CONTENT_TYPE, kind), form(fields))
     }
 
-    pub fn post_json(&self, url: &str, body: &impl serde::Serialize) -> Result<Vec<u8>> {
+    pub(crate) fn post_json(&self, url: &str, body: &impl serde::Serialize) -> Result<Vec<u8>> {
         let request = Request::post(url).header(header::CONTENT_TYPE, "application/json");
         self.send(request, serde_json::to_vec(body)?)
     }
@@ -166,7 +166,7 @@ pub(crate) fn check_password(url: &str) -> Result<()> {
 }
 
 /// A whole `http` or `https` URL, unchanged.
-pub fn check_url(text: &str) -> Result<String, String> {
+pub(crate) fn check_url(text: &str) -> Result<String, String> {
     let uri =
         text.trim().parse::<Uri>().ok().filter(|uri| uri.host().is_some_and(|it| !it.is_empty()));
     match uri.as_ref().and_then(Uri::scheme_str) {

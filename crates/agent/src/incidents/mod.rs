@@ -111,7 +111,7 @@ pub struct Change {
 
 /// What a tick did to an incident.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Step {
+pub(crate) enum Step {
     Began,
     Grew,
     Ended,

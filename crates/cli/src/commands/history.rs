@@ -37,7 +37,7 @@ pub struct Args {
     until: Moment,
 
     /// Save the window as a recording, for `dropsleuth analyze`
-    #[arg(long, value_name = "FILE", alias = "export")]
+    #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
 
     #[command(flatten)]

@@ -36,7 +36,7 @@ const MOST_CELLS: usize = 1024;
     'ssh guest ethtool -L eth0 combined $DROPSLEUTH_TAP_QUEUES; ./load-test.sh'")]
 pub struct Args {
     /// The NIC whose channels are changed
-    #[arg(long, alias = "at", value_name = "[NETNS:]DEVICE")]
+    #[arg(long, value_name = "[NETNS:]DEVICE")]
     nic: DeviceArg,
 
     /// The NIC's counts to try, such as 1-4,8 [default: those of 1-4,6,8 that it can have]
