@@ -6,8 +6,8 @@ use dropsleuth_agent::time;
 use dropsleuth_core::report::{Cause, Confidence, Report};
 
 use crate::servers::{Server, host, timeline_total};
-use crate::shipped;
 use crate::support::rendered_page;
+use crate::{newer, shipped};
 
 /// Samples are a minute apart, and the window is the last 30 of these minutes.
 const MINUTES: u64 = 40;
@@ -75,6 +75,8 @@ fn simulate() -> Samples {
         let target = fleet.agent(name, "6.1.0", "igb", MINUTES);
         fleet.add(&target, LOST, OVERFLOW, steps(levels));
     }
+    let unknown = format!(r#",cause="{}",netns="host",age="old""#, newer::CAUSE);
+    fleet.add("agents/at-the-edge:9742", LOST, &unknown, steps(&[(0, 0), (25, 6)]));
     fleet.agent("died", "6.1.0", "igb", 30);
     fleet.add("agents/<u>never:9742", "up", "", |_| Some(0));
     fleet.add("database/db-1:9187", "up", "", |_| Some(1));
@@ -136,7 +138,7 @@ fn check(server: &Server, end_s: u64, more: &[&str]) {
         ("restarted:9742", &[udp(507)]),
         ("first-burst:9742", &[udp(41)]),
         ("long-ago:9742", &[]),
-        ("at-the-edge:9742", &[udp(11)]),
+        ("at-the-edge:9742", &[udp(11), (newer::CAUSE.to_owned().try_into().unwrap(), 6)]),
         ("both:9742", &[udp(300)]),
         ("plain:9100", &[udp(300)]),
         (
