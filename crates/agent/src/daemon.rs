@@ -251,7 +251,7 @@ impl Agent {
         let mut due = std::mem::take(&mut self.unannounced);
         for incident in &mut due {
             let is_same =
-                |it: &&Incident| it.site == incident.site && it.start_us() == incident.start_us();
+                |it: &&Incident| it.key == incident.key && it.start_us() == incident.start_us();
             if let Some(latest) = self.detector.ongoing().find(is_same) {
                 incident.clone_from(latest);
             }
@@ -294,7 +294,7 @@ impl Agent {
             ..Gauges::default()
         };
         for incident in self.detector.ongoing() {
-            *gauges.ongoing.entry(incident.site.cause).or_default() += 1;
+            *gauges.ongoing.entry(incident.key.cause).or_default() += 1;
         }
         lock(&self.live.metrics).gauges = gauges;
     }

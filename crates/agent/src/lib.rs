@@ -23,5 +23,5 @@ pub mod time;
 pub mod watch;
 
 pub use daemon::run;
-pub use meter::Site;
+pub use meter::LossKey;
 pub use routes::{Hooks, TokenCheck};

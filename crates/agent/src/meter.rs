@@ -20,16 +20,16 @@ const LONGEST_WINDOW: u64 = MINUTE;
 /// Rules need a few seconds to tell a harmless trickle from a drop that nothing explains.
 const DOUBT: u64 = 5 * SECOND;
 
-/// A cause of loss at a place.
+/// What loss is counted by: a cause at a place.
 #[skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Site {
+pub struct LossKey {
     pub cause: Cause,
     pub netns: Option<String>,
     pub device: Option<String>,
 }
 
-impl Site {
+impl LossKey {
     pub fn of(finding: &Finding) -> Self {
         let place = &finding.place;
         Self::new(finding.cause, place.netns.clone(), place.device.clone())
@@ -55,27 +55,27 @@ impl Site {
     }
 }
 
-/// Stands for all sites of the cause for which there was no room.
-impl From<Cause> for Site {
+/// Stands for all keys of the cause for which there was no room.
+impl From<Cause> for LossKey {
     fn from(cause: Cause) -> Self {
         Self { cause, netns: Some("(others)".into()), device: None }
     }
 }
 
-impl fmt::Display for Site {
+impl fmt::Display for LossKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at {}", self.cause, self.place())
     }
 }
 
-pub type Losses = Vec<(Site, u64)>;
+pub type Losses = Vec<(LossKey, u64)>;
 
 #[derive(Default)]
 struct Window {
     start_us: u64,
     totals: Totals,
     /// What earlier ticks have given out.
-    given: BTreeMap<Site, u64>,
+    given: BTreeMap<LossKey, u64>,
     /// Where drops are judged by the traffic around them, and when the last of those fell.
     undecided: BTreeSet<Netns>,
     undecided_us: Option<u64>,
@@ -143,14 +143,14 @@ impl Meter {
         let mut report = dropsleuth_core::diagnose(&window.totals.recording(&self.blank, span));
         report.ignore(&self.ignored);
 
-        let mut counts: BTreeMap<Site, u64> = BTreeMap::new();
+        let mut counts: BTreeMap<LossKey, u64> = BTreeMap::new();
         for finding in report.losses() {
-            let count = counts.entry(Site::of(finding)).or_default();
+            let count = counts.entry(LossKey::of(finding)).or_default();
             *count = count.saturating_add(finding.packets.unwrap_or(0));
         }
         let age = tick.end_us.abs_diff(window.start_us);
         let is_waiting = window.undecided_us.is_some_and(|last| tick.end_us < last + DOUBT);
-        let is_doubtful = |site: &Site| match site.cause {
+        let is_doubtful = |key: &LossKey| match key.cause {
             Cause::UNEXPLAINED_DROP => age < DOUBT,
             Cause::UDP_NO_LISTENER | Cause::NO_ROUTE => age < DOUBT && is_waiting,
             _ => false,
@@ -158,7 +158,7 @@ impl Meter {
         let is_open = is_waiting
             || counts.keys().any(is_doubtful)
             || activity.drops.iter().any(|(_, tally)| tally.while_reading > 0);
-        counts.retain(|site, _| !is_doubtful(site));
+        counts.retain(|key, _| !is_doubtful(key));
         let losses = growth(&mut window.given, counts);
         self.window = (is_open && age < LONGEST_WINDOW).then_some(window);
         if self.window.is_none() {
@@ -178,21 +178,21 @@ impl Meter {
     }
 }
 
-/// What `counts` add to `given`. Packets that only moved to another site of their cause add nothing.
-fn growth(given: &mut BTreeMap<Site, u64>, counts: BTreeMap<Site, u64>) -> Losses {
+/// What `counts` add to `given`. Packets that only moved to another key of their cause add nothing.
+fn growth(given: &mut BTreeMap<LossKey, u64>, counts: BTreeMap<LossKey, u64>) -> Losses {
     let mut room: BTreeMap<Cause, u64> = BTreeMap::new();
-    for (site, &packets) in &counts {
-        let room = room.entry(site.cause).or_default();
+    for (key, &packets) in &counts {
+        let room = room.entry(key.cause).or_default();
         *room = room.saturating_add(packets);
     }
-    for (site, &packets) in given.iter() {
-        room.entry(site.cause).and_modify(|room| *room = room.saturating_sub(packets));
+    for (key, &packets) in given.iter() {
+        room.entry(key.cause).and_modify(|room| *room = room.saturating_sub(packets));
     }
-    let grow = |(site, packets): (Site, u64)| {
-        let (room, given) = (room.get_mut(&site.cause)?, given.entry(site.clone()).or_default());
+    let grow = |(key, packets): (LossKey, u64)| {
+        let (room, given) = (room.get_mut(&key.cause)?, given.entry(key.clone()).or_default());
         let more = packets.saturating_sub(*given).min(*room);
         (*room, *given) = (*room - more, *given + more);
-        (more > 0).then_some((site, more))
+        (more > 0).then_some((key, more))
     };
     counts.into_iter().filter_map(grow).collect()
 }

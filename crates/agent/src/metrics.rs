@@ -10,12 +10,12 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::activity::{Activity, Follower, Thing};
 use crate::incidents::Kind;
-use crate::meter::{Losses, Site};
+use crate::meter::{LossKey, Losses};
 use crate::time::{self, HOUR};
 
-/// Further sites share one series for each cause.
-const MOST_SITES: usize = 300;
-/// When there is no room, a site that has been quiet this long gives up its series.
+/// Further keys share one series for each cause.
+const MOST_KEYS: usize = 300;
+/// When there is no room, a key that has been quiet this long gives up its series.
 const IDLE: u64 = HOUR;
 const MOST_SCRAPERS: usize = 64;
 const MOST_DRIVERS: usize = 8;
@@ -52,7 +52,7 @@ pub struct Metrics {
     ticks: u64,
     trace_misses: u64,
     lost: BTreeMap<Cause, u64>,
-    sites: BTreeMap<Site, Series>,
+    keys: BTreeMap<LossKey, Series>,
     incidents: BTreeMap<&'static str, u64>,
     /// Received and sent by devices; sent and resent by TCP.
     traffic: [u64; 4],
@@ -68,7 +68,7 @@ impl Metrics {
 
     /// Follows a clock that was set ahead by `step`.
     pub fn shift(&mut self, step: i64) {
-        let losses = self.sites.values_mut().map(|series| &mut series.last_loss_us);
+        let losses = self.keys.values_mut().map(|series| &mut series.last_loss_us);
         time::shift(losses.chain([&mut self.started_us]), step);
     }
 
@@ -109,17 +109,17 @@ impl Metrics {
 
     pub fn count_tick(&mut self, now_us: u64, losses: &Losses) {
         self.ticks += 1;
-        for (site, packets) in losses {
-            let lost = self.lost.entry(site.cause).or_default();
+        for (key, packets) in losses {
+            let lost = self.lost.entry(key.cause).or_default();
             *lost = lost.saturating_add(*packets);
             let is_full =
-                |sites: &BTreeMap<_, _>| sites.len() >= MOST_SITES && !sites.contains_key(site);
-            if is_full(&self.sites) {
-                self.sites.retain(|_, series| now_us.abs_diff(series.last_loss_us) < IDLE);
+                |keys: &BTreeMap<_, _>| keys.len() >= MOST_KEYS && !keys.contains_key(key);
+            if is_full(&self.keys) {
+                self.keys.retain(|_, series| now_us.abs_diff(series.last_loss_us) < IDLE);
             }
-            let site = if is_full(&self.sites) { site.cause.into() } else { site.clone() };
+            let key = if is_full(&self.keys) { key.cause.into() } else { key.clone() };
             let new = Series { packets: 0, born: self.scrapes + 1, last_loss_us: now_us };
-            let series = self.sites.entry(site).or_insert(new);
+            let series = self.keys.entry(key).or_insert(new);
             (series.packets, series.last_loss_us) =
                 (series.packets.saturating_add(*packets), now_us);
         }
@@ -142,9 +142,9 @@ impl Metrics {
         }
         let name = "place_lost_packets_total";
         out.family(name, "Packets lost, by cause and place.");
-        for (site, series) in &self.sites {
-            let [netns, device] = [&site.netns, &site.device].map(|it| it.as_deref().unwrap_or(""));
-            let labels = [("cause", site.cause.name()), ("netns", netns), ("device", device)];
+        for (key, series) in &self.keys {
+            let [netns, device] = [&key.netns, &key.device].map(|it| it.as_deref().unwrap_or(""));
+            let labels = [("cause", key.cause.name()), ("netns", netns), ("device", device)];
             out.sample(name, &labels, if series.born <= seen { series.packets } else { 0 });
         }
         let [received, sent, segments, resent] =
@@ -276,8 +276,8 @@ mod tests {
     use super::*;
 
     fn lose(metrics: &mut Metrics, device: &str, packets: u64) {
-        let site = Site { cause: Cause::QDISC_DROP, netns: None, device: Some(device.into()) };
-        metrics.count_tick(HOUR, &vec![(site, packets)]);
+        let key = LossKey { cause: Cause::QDISC_DROP, netns: None, device: Some(device.into()) };
+        metrics.count_tick(HOUR, &vec![(key, packets)]);
     }
 
     fn values(page: &str, family: &str) -> Vec<u64> {
@@ -310,6 +310,6 @@ mod tests {
         let mut metrics = Metrics::default();
         (0..5000).for_each(|n| lose(&mut metrics, &format!("a\"\\\n{n}"), 3));
         let places = values(&metrics.render(None), "place_lost_packets_total");
-        assert_eq!((places.len(), places.iter().sum()), (MOST_SITES + 1, 15_000));
+        assert_eq!((places.len(), places.iter().sum()), (MOST_KEYS + 1, 15_000));
     }
 }

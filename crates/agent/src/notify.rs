@@ -103,15 +103,15 @@ impl Notifier {
     }
 
     fn alert(&self, incident: &Incident, now_us: u64) -> Value {
-        let site = &incident.site;
+        let key = &incident.key;
         let mut labels = json!({
             "alertname": "DropsleuthIncident",
             "host": self.host,
             "kind": incident.kind,
-            "cause": site.cause,
-            "severity": if site.cause.may_be_intended() { "info" } else { "warning" },
+            "cause": key.cause,
+            "severity": if key.cause.may_be_intended() { "info" } else { "warning" },
         });
-        for (name, value) in [("netns", &site.netns), ("device", &site.device)] {
+        for (name, value) in [("netns", &key.netns), ("device", &key.device)] {
             value.iter().for_each(|value| labels[name] = value.as_str().into());
         }
         let (start, end) = (incident.start_us(), incident.end_us());

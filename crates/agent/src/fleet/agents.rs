@@ -74,7 +74,7 @@ fn timeline(history: &History, window: Window, ignored: &[Cause]) -> Vec<Option<
     };
     let mut cells: Vec<_> =
         (0..window.steps()).map(|it| is_on_record(it).then_some(0u64)).collect();
-    for series in history.series.iter().filter(|series| !ignored.contains(&series.site.cause)) {
+    for series in history.series.iter().filter(|series| !ignored.contains(&series.key.cause)) {
         for (index, &packets) in series.packets.iter().enumerate().filter(|(_, it)| **it > 0) {
             let end = its.first_step_unix_s + (index + 1) as f64 * its.step_s;
             let before_end = time::from_seconds(its.until_unix_s - end).saturating_add(SECOND / 2);

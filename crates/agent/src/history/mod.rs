@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::http::client::{self, Client};
 use crate::incidents::{Change, Incident};
-use crate::meter::Site;
+use crate::meter::LossKey;
 use crate::recorder::folder::{self, SegmentFile};
 use crate::recorder::segment::{self, Flaw};
 use crate::recorder::{Record, Unwritten};
@@ -58,7 +58,7 @@ pub struct Window {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Series {
     #[serde(flatten)]
-    pub site: Site,
+    pub key: LossKey,
     pub packets: Vec<u64>,
 }
 

@@ -14,7 +14,7 @@ use super::timeline::Timeline;
 use super::{History, Query, Replayed, Window};
 use crate::activity::{Span, Totals};
 use crate::incidents::{Change, Incident};
-use crate::meter::Site;
+use crate::meter::LossKey;
 use crate::recorder::folder::SegmentFile;
 use crate::recorder::segment::Flaw;
 use crate::recorder::{Opening, Record};
@@ -32,7 +32,7 @@ pub struct Replay {
     span: Option<Span>,
     report: Option<Report>,
     timeline: Timeline,
-    incidents: BTreeMap<(u64, Site), Incident>,
+    incidents: BTreeMap<(u64, LossKey), Incident>,
     changes: VecDeque<Change>,
     damaged: Vec<String>,
     first_us: u64,
@@ -109,13 +109,13 @@ impl Replay {
         if incident.start_us() > self.query.until || incident.end_us() <= self.query.since {
             return;
         }
-        let key = (incident.start_us(), incident.site.clone());
+        let id = (incident.start_us(), incident.key.clone());
         // After a crash the agent goes on from an older count.
-        if let Some(known) = self.incidents.get(&key) {
+        if let Some(known) = self.incidents.get(&id) {
             incident.packets = incident.packets.max(known.packets);
             incident.end_unix_s = incident.end_unix_s.max(known.end_unix_s);
         }
-        self.incidents.insert(key, incident);
+        self.incidents.insert(id, incident);
         if self.incidents.len() > MOST_LISTED {
             self.incidents.pop_first();
         }

@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use dropsleuth_core::report::Cause;
 
 use super::{Series, Window};
-use crate::meter::{Losses, Site};
+use crate::meter::{LossKey, Losses};
 use crate::time::{self, DAY, SECOND};
 
 const MOST_STEPS: u64 = 120;
 const STEPS_S: [u64; 15] = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21_600];
-/// Further sites share one series for each cause.
+/// Further keys share one series for each cause.
 const MOST_SERIES: usize = 200;
 /// Segment names and clocks are no more exact than this.
 const SHORTEST_GAP: u64 = SECOND / 10;
@@ -22,7 +22,7 @@ pub struct Timeline {
     first: u64,
     step: u64,
     steps: usize,
-    series: BTreeMap<Site, Vec<u64>>,
+    series: BTreeMap<LossKey, Vec<u64>>,
     gaps: Vec<(u64, u64)>,
     /// The end and the length of the latest tick.
     reached: u64,
@@ -60,11 +60,11 @@ impl Timeline {
         self.watched += end.saturating_sub(start.max(self.reached));
         (self.reached, self.last_tick) = (self.reached.max(end), end - start);
         let index = ((end - 1 - self.first) / self.step) as usize;
-        for (Site { cause, netns, device }, packets) in losses {
-            let site = Site::new(cause, netns, device);
-            let has_room = self.series.len() < MOST_SERIES || self.series.contains_key(&site);
-            let site = if has_room { site } else { site.cause.into() };
-            let series = self.series.entry(site).or_insert_with(|| vec![0; self.steps]);
+        for (LossKey { cause, netns, device }, packets) in losses {
+            let key = LossKey::new(cause, netns, device);
+            let has_room = self.series.len() < MOST_SERIES || self.series.contains_key(&key);
+            let key = if has_room { key } else { key.cause.into() };
+            let series = self.series.entry(key).or_insert_with(|| vec![0; self.steps]);
             series[index] = series[index].saturating_add(packets);
         }
     }
@@ -75,9 +75,9 @@ impl Timeline {
         if self.watched == 0 || self.until - self.reached > under_way {
             self.gaps.push((self.reached, self.until));
         }
-        let series = self.series.into_iter().filter(|(site, _)| !ignored.contains(&site.cause));
-        let mut series: Vec<_> = series.map(|(site, packets)| Series { site, packets }).collect();
-        series.sort_by_key(|series| (series.site.cause.may_be_intended(), Reverse(series.total())));
+        let series = self.series.into_iter().filter(|(key, _)| !ignored.contains(&key.cause));
+        let mut series: Vec<_> = series.map(|(key, packets)| Series { key, packets }).collect();
+        series.sort_by_key(|series| (series.key.cause.may_be_intended(), Reverse(series.total())));
         let window = Window {
             since_unix_s: time::seconds(self.since),
             until_unix_s: time::seconds(self.until),

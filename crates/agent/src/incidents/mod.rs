@@ -1,4 +1,4 @@
-//! Groups loss into incidents: new loss, loss above a site's own baseline, and slow trickles.
+//! Groups loss into incidents: new loss, loss above a baseline, and slow trickles.
 
 #[cfg(test)]
 mod simulation;
@@ -12,12 +12,12 @@ use dropsleuth_core::text::count;
 use serde::{Deserialize, Serialize};
 
 use crate::activity::pairs;
-use crate::meter::{Losses, Site};
+use crate::meter::{LossKey, Losses};
 use crate::time::{self, DAY, MINUTE, SECOND};
 use track::Track;
 
-/// Further sites are followed by their cause alone.
-const MOST_SITES: usize = 1000;
+/// Further keys are followed by their cause alone.
+const MOST_KEYS: usize = 1000;
 const FORGOTTEN_AFTER: u64 = 7 * DAY;
 /// How long before an incident a change may have been made to be named with it.
 const JUST_BEFORE: u64 = 15 * MINUTE;
@@ -31,7 +31,7 @@ const CHANGES_NAMED: usize = 5;
 pub enum Kind {
     /// This cause was not seen at this place in the last week.
     New,
-    /// Well above what is usual for this cause at this place.
+    /// Well above the baseline of this cause at this place.
     Surge,
     /// Too little to stand out in any one minute, but it keeps coming.
     Trickle,
@@ -51,13 +51,13 @@ impl Kind {
 pub struct Incident {
     pub kind: Kind,
     #[serde(flatten)]
-    pub site: Site,
+    pub key: LossKey,
     pub start_unix_s: f64,
     /// While it goes on, the time of the latest loss.
     pub end_unix_s: f64,
     pub ongoing: bool,
     pub packets: u64,
-    /// Packets a minute at this site before it began.
+    /// The baseline when it began.
     pub usual_per_minute: f64,
     /// What changed just before; those that bear on the cause come first.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -82,22 +82,20 @@ impl Incident {
     pub fn summary(&self) -> String {
         let why = match self.kind {
             Kind::New => "for the first time".to_owned(),
-            Kind::Surge if self.usual_per_minute < 1.0 => "where next to none is usual".to_owned(),
-            Kind::Surge => format!("where {:.0} a minute is usual", self.usual_per_minute),
+            Kind::Surge if self.usual_per_minute < 1.0 => {
+                "against a baseline of almost none".to_owned()
+            }
+            Kind::Surge => format!("against a baseline of {:.0} a minute", self.usual_per_minute),
             Kind::Trickle => "in a slow trickle".to_owned(),
         };
-        let is_suspect = |it: &&Change| it.what.bears_on(self.site.cause) || it.what.is_kernel();
+        let is_suspect = |it: &&Change| it.what.bears_on(self.key.cause) || it.what.is_kernel();
         let change = self
             .changes
             .iter()
             .find(is_suspect)
             .map(|change| format!(" Just before, {}.", change.what));
         let (packets, change) = (count(self.packets, "packet"), change.unwrap_or_default());
-        format!(
-            "{packets} lost at {} {why}: {}.{change}",
-            self.site.place(),
-            self.site.cause.title()
-        )
+        format!("{packets} lost at {} {why}: {}.{change}", self.key.place(), self.key.cause.title())
     }
 }
 
@@ -125,7 +123,7 @@ pub(crate) struct Detector {
     minute_us: u64,
     minutes_watched: u64,
     #[serde(with = "pairs")]
-    tracks: BTreeMap<Site, Track>,
+    tracks: BTreeMap<LossKey, Track>,
     changes: VecDeque<Change>,
 }
 
@@ -148,17 +146,17 @@ impl Detector {
         if now_us.abs_diff(self.minute_us) >= MINUTE {
             self.minute_us = now_us;
             self.minutes_watched += 1;
-            for (site, track) in &mut self.tracks {
-                track.end_minute(site, now_us, least, &mut steps);
+            for (key, track) in &mut self.tracks {
+                track.end_minute(key, now_us, least, &mut steps);
             }
             self.tracks.retain(|_, track| track.is_remembered(now_us, FORGOTTEN_AFTER));
         }
-        for (site, packets) in losses {
-            let has_room = self.tracks.len() < MOST_SITES || self.tracks.contains_key(site);
-            let site = if has_room { site.clone() } else { site.cause.into() };
+        for (key, packets) in losses {
+            let has_room = self.tracks.len() < MOST_KEYS || self.tracks.contains_key(key);
+            let key = if has_room { key.clone() } else { key.cause.into() };
             let track =
-                self.tracks.entry(site.clone()).or_insert_with(|| Track::new(self.minutes_watched));
-            track.lose(&site, now_us, *packets, least, &mut steps);
+                self.tracks.entry(key.clone()).or_insert_with(|| Track::new(self.minutes_watched));
+            track.lose(&key, now_us, *packets, least, &mut steps);
         }
         self.name_changes(now_us, &mut steps);
         steps
@@ -173,16 +171,16 @@ impl Detector {
         {
             let around = incident.start_us().saturating_sub(JUST_BEFORE)
                 ..incident.start_us() + NOTICED_WITHIN;
-            let bears = |change: &Change| change.what.bears_on(incident.site.cause);
+            let bears = |change: &Change| change.what.bears_on(incident.key.cause);
             let is_near = |change: &&Change| {
                 let is_here =
-                    change.what.netns.is_none() || change.what.netns == incident.site.netns;
+                    change.what.netns.is_none() || change.what.netns == incident.key.netns;
                 around.contains(&time::from_seconds(change.time_unix_s))
                     && (is_here || bears(change))
             };
             let mut near: Vec<_> = self.changes.iter().rev().filter(is_near).cloned().collect();
             near.sort_by_key(|change| {
-                (!bears(change), change.what.netns != incident.site.netns, !change.what.is_kernel())
+                (!bears(change), change.what.netns != incident.key.netns, !change.what.is_kernel())
             });
             near.truncate(CHANGES_NAMED);
             if near != incident.changes {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use dropsleuth_core::report::Cause;
 
 use super::{Detector, Step};
-use crate::meter::Site;
+use crate::meter::LossKey;
 use crate::time::{DAY, HOUR, MINUTE, SECOND};
 
 const WEEKS: u64 = 8;
@@ -50,13 +50,13 @@ impl Dice {
     }
 }
 
-fn site(cause: Cause, device: impl ToString) -> Site {
-    Site { cause, netns: None, device: Some(device.to_string()) }
+fn key(cause: Cause, device: impl ToString) -> LossKey {
+    LossKey { cause, netns: None, device: Some(device.to_string()) }
 }
 
 struct Fault {
     kind: &'static str,
-    site: Site,
+    key: LossKey,
     during: Range<u64>,
     per_minute: f64,
     alarms: Vec<u64>,
@@ -70,28 +70,28 @@ fn fault(index: u64, dice: &mut Dice) -> Fault {
     let minutes = dice.between(1.0, 20.0) as u64 * MINUTE;
     let burst = dice.between(20.0, 10_000.0) * (MINUTE / TICK) as f64;
     let trickle = dice.between(100.0, 10_000.0) * 60.0 * 40e-6;
-    let (kind, site, length, per_minute) = match index % 5 {
-        0 => ("burst at a new place", site(Cause::TAP_QUEUE_FULL, index), TICK, burst),
-        1 => ("burst where strays are usual", site(Cause::UDP_RCVBUF_OVERFLOW, 0), TICK, burst),
+    let (kind, key, length, per_minute) = match index % 5 {
+        0 => ("burst at a new place", key(Cause::TAP_QUEUE_FULL, index), TICK, burst),
+        1 => ("burst where strays are usual", key(Cause::UDP_RCVBUF_OVERFLOW, 0), TICK, burst),
         2 => (
             "surge of steady loss",
-            site(Cause::QDISC_DROP, 0),
+            key(Cause::QDISC_DROP, 0),
             minutes,
             SHAPER_RATE * dice.between(4.0, 30.0),
         ),
         3 => (
             "surge at the firewall",
-            site(Cause::FIREWALL_DROP, 0),
+            key(Cause::FIREWALL_DROP, 0),
             minutes,
             FIREWALL_RATE * dice.between(15.0, 100.0),
         ),
-        _ => ("40 per million", site(Cause::TAP_PHANTOM_FULL, index % 3), 2 * HOUR, trickle),
+        _ => ("40 per million", key(Cause::TAP_PHANTOM_FULL, index % 3), 2 * HOUR, trickle),
     };
-    Fault { kind, site, during: start..start + length, per_minute, alarms: Vec::new() }
+    Fault { kind, key, during: start..start + length, per_minute, alarms: Vec::new() }
 }
 
 /// Gives the week's faults with their alarms, and the false alarms.
-fn week(seed: u64) -> (Vec<Fault>, Vec<Site>) {
+fn week(seed: u64) -> (Vec<Fault>, Vec<LossKey>) {
     let mut dice = Dice(seed);
     let mut faults: Vec<_> =
         (0..7 * DAY / FAULT_EVERY - 2).map(|it| fault(it, &mut dice)).collect();
@@ -107,28 +107,28 @@ fn week(seed: u64) -> (Vec<Fault>, Vec<Site>) {
         }
         let scan = if now < scan_until { 3.0 } else { 1.0 };
         let mut losses = BTreeMap::from([
-            (site(Cause::FIREWALL_DROP, 0), dice.poisson(FIREWALL_RATE * daily * scan * mood)),
-            (site(Cause::UDP_NO_LISTENER, 0), dice.poisson(3.0 * scan * scan)),
-            (site(Cause::QDISC_DROP, 0), dice.poisson(SHAPER_RATE * daily * mood)),
+            (key(Cause::FIREWALL_DROP, 0), dice.poisson(FIREWALL_RATE * daily * scan * mood)),
+            (key(Cause::UDP_NO_LISTENER, 0), dice.poisson(3.0 * scan * scan)),
+            (key(Cause::QDISC_DROP, 0), dice.poisson(SHAPER_RATE * daily * mood)),
         ]);
         for stray in [Cause::UDP_RCVBUF_OVERFLOW, Cause::BAD_CHECKSUM, Cause::NO_ROUTE] {
-            losses.insert(site(stray, 0), dice.poisson(1.0 / 60.0) * dice.between(1.0, 5.0) as u64);
+            losses.insert(key(stray, 0), dice.poisson(1.0 / 60.0) * dice.between(1.0, 5.0) as u64);
         }
         for fault in faults.iter().filter(|fault| fault.during.contains(&now)) {
-            *losses.entry(fault.site.clone()).or_default() += dice.poisson(fault.per_minute);
+            *losses.entry(fault.key.clone()).or_default() += dice.poisson(fault.per_minute);
         }
         let losses = losses.into_iter().filter(|(_, packets)| *packets > 0).collect();
         let steps = detector.tick(now, &losses, 10);
         for (_, incident) in steps.into_iter().filter(|(step, _)| *step == Step::Began) {
             let explains = |fault: &&mut Fault| {
-                fault.site == incident.site
+                fault.key == incident.key
                     && (fault.during.start..fault.during.end + 2 * MINUTE).contains(&now)
             };
             match faults.iter_mut().find(explains) {
                 Some(fault) => fault.alarms.push(now - fault.during.start),
                 // The shaper really loses packets, which is worth one incident at the start.
-                None if incident.site.cause == Cause::QDISC_DROP && now < MINUTE => {}
-                None => false_alarms.push(incident.site),
+                None if incident.key.cause == Cause::QDISC_DROP && now < MINUTE => {}
+                None => false_alarms.push(incident.key),
             }
         }
     }
@@ -154,7 +154,7 @@ fn simulated_weeks_have_few_misses_and_false_alarms() {
         worst_share = worst_share.max(missed as f64 / faults.len() as f64);
     }
     let false_alarms = false_alarms.concat();
-    let causes: Vec<_> = false_alarms.iter().map(|site| site.cause).collect();
+    let causes: Vec<_> = false_alarms.iter().map(|key| key.cause).collect();
     println!("{} false alarms in {WEEKS} weeks: {causes:?}", causes.len());
     assert!(worst_share <= 0.05);
     assert!(causes.len() as u64 <= WEEKS);

@@ -1,11 +1,11 @@
-//! One site's baseline, and its incident if it has one.
+//! The baseline of one cause at one place, and its incident if it has one.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Incident, Kind, Step};
-use crate::meter::Site;
+use crate::meter::LossKey;
 use crate::time::{self, HOUR, MINUTE, SECOND};
 
 /// Baselines follow about this many of the last minutes.
@@ -90,27 +90,34 @@ impl Track {
     }
 
     /// The packets in a minute from which loss stands out.
-    fn threshold(&self, site: &Site, least: u64) -> f64 {
+    fn threshold(&self, key: &LossKey, least: u64) -> f64 {
         let usual =
             (self.mean * SURGE_FACTOR).max(self.mean + SURGE_DEVIATIONS * self.variance.sqrt());
-        let factor = if site.cause.may_be_intended() { INTENDED_FACTOR } else { 1.0 };
+        let factor = if key.cause.may_be_intended() { INTENDED_FACTOR } else { 1.0 };
         // A trickle has its bunches, which are no new incident.
         let is_trickling = self.incident().is_some_and(|incident| incident.kind == Kind::Trickle);
         let least = least as f64 * if is_trickling { SURGE_FACTOR } else { factor };
         usual.max(self.mean * factor).max(least)
     }
 
-    fn is_learning(&self, site: &Site) -> bool {
-        site.cause.may_be_intended() && self.inherited && self.minutes < LEARNING_MINUTES
+    fn is_learning(&self, key: &LossKey) -> bool {
+        key.cause.may_be_intended() && self.inherited && self.minutes < LEARNING_MINUTES
     }
 
-    pub fn lose(&mut self, site: &Site, now_us: u64, packets: u64, least: u64, steps: &mut Steps) {
+    pub fn lose(
+        &mut self,
+        key: &LossKey,
+        now_us: u64,
+        packets: u64,
+        least: u64,
+        steps: &mut Steps,
+    ) {
         self.recent.retain(|(time, _)| now_us.abs_diff(*time) < MINUTE);
         self.recent.push_back((now_us, packets));
         self.this_minute = self.this_minute.saturating_add(packets);
         self.last_loss_us = now_us;
         let rate = sum(&self.recent) as f64;
-        let stands_out = rate >= self.threshold(site, least) && !self.is_learning(site);
+        let stands_out = rate >= self.threshold(key, least) && !self.is_learning(key);
         let gives_way = |open: &Open| {
             open.incident.kind == Kind::Trickle || now_us.abs_diff(open.opened_us) >= ESTABLISHED
         };
@@ -123,7 +130,7 @@ impl Track {
             let usual = self.mean * SURGE_FACTOR / 60.0;
             let first = ticks.iter().position(|&(time, lost)| time > ended && lost as f64 > usual);
             ticks.drain(..first.unwrap_or(ticks.len() - 1));
-            self.begin(kind, site, &ticks, now_us, steps);
+            self.begin(kind, key, &ticks, now_us, steps);
         } else if let Some(open) = &mut self.open {
             open.packets = open.packets.saturating_add(packets);
             let usual = open.incident.usual_per_minute;
@@ -140,16 +147,16 @@ impl Track {
         }
     }
 
-    pub fn end_minute(&mut self, site: &Site, now_us: u64, least: u64, steps: &mut Steps) {
+    pub fn end_minute(&mut self, key: &LossKey, now_us: u64, least: u64, steps: &mut Steps) {
         let packets = std::mem::take(&mut self.this_minute);
-        self.learn(site, packets as f64, now_us, least);
+        self.learn(key, packets as f64, now_us, least);
         self.recent.retain(|(time, _)| now_us.abs_diff(*time) < MINUTE);
         self.drips.retain(|(time, _)| now_us.abs_diff(*time) < HOUR);
         if let Some(open) = &self.open {
             let is_slight = open.incident.kind == Kind::Trickle;
             let quiet = if is_slight { QUIET_ENDS_TRICKLE } else { QUIET_ENDS_BURST };
             let has_settled =
-                site.cause.may_be_intended() && now_us.abs_diff(open.opened_us) >= INTENDED_SETTLES;
+                key.cause.may_be_intended() && now_us.abs_diff(open.opened_us) >= INTENDED_SETTLES;
             if has_settled {
                 (self.mean, self.variance) =
                     (self.mean.max(packets as f64), self.variance.max(packets as f64));
@@ -157,16 +164,16 @@ impl Track {
             if has_settled || now_us.abs_diff(open.incident.end_us()) >= quiet {
                 self.close(steps);
             }
-        } else if packets > 0 && !site.cause.may_be_intended() && self.mean < least as f64 {
+        } else if packets > 0 && !key.cause.may_be_intended() && self.mean < least as f64 {
             self.drips.push_back((self.last_loss_us, packets));
             if self.drips.len() >= TRICKLE_MINUTES {
                 let drips = std::mem::take(&mut self.drips);
-                self.begin(Kind::Trickle, site, &drips, now_us, steps);
+                self.begin(Kind::Trickle, key, &drips, now_us, steps);
             }
         }
     }
 
-    fn learn(&mut self, site: &Site, packets: f64, now_us: u64, least: u64) {
+    fn learn(&mut self, key: &LossKey, packets: f64, now_us: u64, least: u64) {
         let age =
             self.open.as_ref().map(|open| (open.incident.kind, now_us.abs_diff(open.opened_us)));
         self.minutes += 1;
@@ -181,7 +188,7 @@ impl Track {
             _ => {}
         }
         let packets =
-            if self.is_learning(site) { packets } else { packets.min(self.threshold(site, least)) };
+            if self.is_learning(key) { packets } else { packets.min(self.threshold(key, least)) };
         // What falls is followed faster, so that a past incident does not blind the baseline.
         let is_over = packets == 0.0 && self.mean >= least as f64;
         let weight = if is_over { 0.2 } else { 1.0 / (self.minutes as f64).min(MEMORY) };
@@ -194,14 +201,14 @@ impl Track {
     fn begin(
         &mut self,
         kind: Kind,
-        site: &Site,
+        key: &LossKey,
         losses: &VecDeque<(u64, u64)>,
         now_us: u64,
         steps: &mut Steps,
     ) {
         let incident = Incident {
             kind,
-            site: site.clone(),
+            key: key.clone(),
             start_unix_s: time::seconds(losses.front().map_or(now_us, |(time, _)| *time)),
             end_unix_s: time::seconds(self.last_loss_us),
             ongoing: true,

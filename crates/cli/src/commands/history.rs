@@ -119,8 +119,8 @@ pub fn run(args: Args) -> Result<Status> {
     let source = args.source.open()?;
     let mut history = source.history(args.since, args.until)?;
     history.window.damaged.iter().for_each(|damage| warn(damage));
-    history.series.retain(|series| !args.output.ignore.contains(&series.site.cause));
-    history.incidents.retain(|incident| !args.output.ignore.contains(&incident.site.cause));
+    history.series.retain(|series| !args.output.ignore.contains(&series.key.cause));
+    history.incidents.retain(|incident| !args.output.ignore.contains(&incident.key.cause));
     let past = Past { history: &history, all: args.output.all };
     let status = args.output.emit(history.report.clone(), &[&past])?;
     if let Some(path) = args.save {

@@ -63,12 +63,12 @@ impl Past<'_> {
         let window = &self.history.window;
         let mut by_cause: Vec<(Cause, Vec<u64>)> = Vec::new();
         for series in &self.history.series {
-            match by_cause.iter_mut().find(|(cause, _)| *cause == series.site.cause) {
+            match by_cause.iter_mut().find(|(cause, _)| *cause == series.key.cause) {
                 Some((_, sums)) => sums
                     .iter_mut()
                     .zip(&series.packets)
                     .for_each(|(sum, packets)| *sum = sum.saturating_add(*packets)),
-                None => by_cause.push((series.site.cause, series.packets.clone())),
+                None => by_cause.push((series.key.cause, series.packets.clone())),
             }
         }
         let changes = self.history.changes.iter().take(SHOWN * 4);
@@ -119,7 +119,7 @@ impl Section for Past<'_> {
                 vec![
                     spark(&it.packets, window, SPARK_WIDTH),
                     number(it.total()),
-                    it.site.to_string(),
+                    it.key.to_string(),
                 ]
             };
             doc.table(Table::new(&columns, series.iter().take(room).map(row)));

@@ -1,6 +1,6 @@
 //! One frame of `top`.
 
-use dropsleuth_agent::Site;
+use dropsleuth_agent::LossKey;
 use dropsleuth_agent::history::{History, Series};
 use dropsleuth_agent::time;
 use dropsleuth_core::text::{count, number};
@@ -43,8 +43,8 @@ pub fn frame(
             rate(series, window.step_s),
             number(series.total()),
             spark(&series.packets, window, SPARK_WIDTH),
-            series.site.cause.to_string(),
-            series.site.place(),
+            series.key.cause.to_string(),
+            series.key.place(),
         ]
     };
     if history.series.is_empty() && !report.has_loss() {
@@ -66,10 +66,10 @@ pub fn frame(
         doc.line(&[(Dim, &format!("   and {more} more"))]);
     }
     doc.gap();
-    let site = history.series.get(chosen.unwrap_or(0)).map(|series| &series.site);
-    let at_site = report.losses().find(|finding| Some(&Site::of(finding)) == site);
-    let of_cause = || report.losses().find(|it| site.is_none_or(|site| site.cause == it.cause));
-    if let Some(finding) = at_site.or_else(of_cause) {
+    let key = history.series.get(chosen.unwrap_or(0)).map(|series| &series.key);
+    let at_key = report.losses().find(|finding| Some(&LossKey::of(finding)) == key);
+    let of_cause = || report.losses().find(|it| key.is_none_or(|key| key.cause == it.cause));
+    if let Some(finding) = at_key.or_else(of_cause) {
         doc.paragraph(Plain, &finding.summary);
         if let Some(remedy) = finding.remedies.first() {
             doc.fact((Good, "Fix   "), &remedy.text);

@@ -5,7 +5,7 @@ use dropsleuth_core::text::{count, number, shell_word};
 
 use super::counters::Counter;
 use crate::fleet::Window;
-use crate::meter::Site;
+use crate::meter::LossKey;
 use crate::time::{self, SECOND};
 
 pub const METRIC: &str = "dropsleuth_place_lost_packets_total";
@@ -14,7 +14,7 @@ pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -
     let name = counter.label("cause").unwrap_or_default();
     let cause = Cause::try_from(name.to_owned()).unwrap_or(Cause::OTHER_KERNEL_DROP);
     let [netns, device] = ["netns", "device"].map(|it| counter.label(it).map(str::to_owned));
-    let site = Site { cause, netns: netns.clone(), device: device.clone() };
+    let key = LossKey { cause, netns: netns.clone(), device: device.clone() };
     let confidence =
         if cause == Cause::UNEXPLAINED_DROP { Confidence::Possible } else { Confidence::Likely };
     let place = Place { netns, device, ..Place::default() };
@@ -22,7 +22,7 @@ pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -
     finding.summary = format!(
         "The agent counted {} lost at {}: {}{}.",
         count(packets, "packet"),
-        site.place(),
+        key.place(),
         cause.title(),
         if cause.may_be_intended() { ", possibly as intended" } else { "" },
     );
