@@ -108,6 +108,17 @@ fn names_the_point_that_merged_and_is_calm_when_merging_is_harmless() -> Result<
             .is_some_and(|it| it.ends_with("ethtool -K in0 gro off"))
     );
     assert_eq!(per_hop(&outcome.json(), "lost_segments"), [0, finding.packets.unwrap_or(0)]);
+
+    let desk = TempDir::new()?;
+    std::fs::write(desk.path().join("report"), &outcome.stdout)?;
+    let gro_after = |line: &str| -> Result<bool> {
+        let mut tune = command(["tune", "--state-dir", "state"]);
+        Outcome::of(tune.args(line.split(' ')).current_dir(desk.path())).expect_status(0);
+        Ok(path.node().run("ethtool -k in0")?.contains("generic-receive-offload: on"))
+    };
+    assert!(gro_after("plan --from report --out plan")?);
+    assert!(!gro_after("apply plan --yes")?);
+    assert!(gro_after("undo --yes")?);
     Ok(())
 }
 

@@ -1,10 +1,13 @@
 //! One verdict: what was lost, where, why, and what to do.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::model::Cause;
-use crate::setting::Fix;
-use crate::view::{Evidence, Place, Stage};
+use crate::model::{Cause, Flow};
+use crate::setting::{Change, Command, Fix, fields};
+use crate::text::number;
+use crate::view::{CounterName, Evidence, Place, Spot, Stage};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -76,18 +79,58 @@ pub struct Finding {
     /// For a drop that no application missed, what one of the packets was: `late answer`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub background: Option<String>,
-    /// The remedies that `tune` can carry out. Plans are made from recordings, never from reports.
+    /// Remedies for which there is no command, so that only a plan shows them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tune_only: Vec<Advice>,
     #[serde(skip)]
-    pub fixes: Vec<Fix>,
+    pub facts: Facts,
+}
+
+/// What a finding's sentences are made from. A report that was read back has none of it.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Facts {
+    pub spot: Option<Spot>,
+    /// Those that counted the packets.
+    pub counters: Vec<CounterName>,
+    /// The count is a total of unknown age.
+    pub is_total: bool,
+    /// The size of the queue, buffer or table that was full.
+    pub limit: Option<u64>,
+    /// The sampled packets, counted by flow.
+    pub flows: BTreeMap<Flow, u64>,
+    /// The commit that fixes a kernel bug which the cause has weighed itself.
+    pub bug_fix: Option<&'static str>,
+}
+
+impl Facts {
+    /// ` of 1,000`, or nothing.
+    pub(crate) fn of_limit(&self, unit: &str) -> String {
+        self.limit.map(|limit| format!(" of {}{unit}", number(limit))).unwrap_or_default()
+    }
 }
 
 /// A remedy or a next step.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Advice {
     pub text: String,
-    /// Ready to paste: anything from outside went through [`crate::text::shell_word`].
+    /// Ready to paste.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
+    /// What `command` was made from, and what `tune` applies.
+    #[serde(default, rename = "settings", with = "fields")]
+    #[serde(skip_serializing_if = "fields::has_none")]
+    pub fix: Option<Fix>,
+}
+
+impl Advice {
+    pub fn new(text: impl Into<String>, fix: Option<Fix>) -> Self {
+        let command = fix.as_ref().and_then(Fix::command).map(String::from);
+        Self { text: text.into(), command, fix }
+    }
+
+    pub(crate) fn is(&self, change: &Change) -> bool {
+        self.fix.as_ref().is_some_and(|fix| fix.change == *change)
+    }
 }
 
 impl Finding {
@@ -109,7 +152,8 @@ impl Finding {
             notes: Vec::new(),
             guests: Vec::new(),
             background: None,
-            fixes: Vec::new(),
+            tune_only: Vec::new(),
+            facts: Facts::default(),
         }
     }
 
@@ -117,13 +161,18 @@ impl Finding {
         self.evidence.push(Evidence { text: text.into(), origin: origin.into() });
     }
 
-    /// `command` is a `String`, or `None` where there is nothing to paste.
-    pub fn remedy(&mut self, text: impl Into<String>, command: impl Into<Option<String>>) {
-        self.remedies.push(Advice { text: text.into(), command: command.into() });
+    pub fn remedy(&mut self, text: impl Into<String>, fix: impl Into<Option<Fix>>) {
+        self.remedies.push(Advice::new(text, fix.into()));
     }
 
-    pub fn next_step(&mut self, text: impl Into<String>, command: impl Into<Option<String>>) {
-        self.next_steps.push(Advice { text: text.into(), command: command.into() });
+    pub fn next_step(&mut self, text: impl Into<String>, command: impl Into<Option<Command>>) {
+        let command = command.into().map(String::from);
+        self.next_steps.push(Advice { text: text.into(), command, fix: None });
+    }
+
+    /// The next step of tracing on the host.
+    pub fn diagnose_next(&mut self, text: impl Into<String>) {
+        self.next_steps.push(Advice::new(text, Some(Change::Diagnose.on_host())));
     }
 
     pub fn note(&mut self, text: impl Into<String>) {

@@ -14,7 +14,7 @@ pub mod parse;
 pub mod plan;
 pub mod redact;
 pub mod report;
-mod setting;
+pub mod setting;
 pub mod tables;
 pub mod text;
 pub mod timeline;

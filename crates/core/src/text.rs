@@ -85,16 +85,6 @@ pub fn shell_word(text: &str) -> String {
     }
 }
 
-/// `command` as it must be typed to run in a namespace that was given as a name, a path or a pid.
-pub fn in_netns(netns: Option<&str>, command: &str) -> String {
-    match netns {
-        None => command.to_owned(),
-        Some(path) if path.contains('/') => format!("nsenter --net={} {command}", shell_word(path)),
-        Some(pid) if pid.parse::<u32>().is_ok() => format!("nsenter -n -t {pid} {command}"),
-        Some(name) => format!("ip netns exec {} {command}", shell_word(name)),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -107,13 +97,6 @@ mod tests {
         assert_eq!(share(400, 500), "80.0%");
         assert_eq!(share(152, 4_140_000), "37 per million");
         assert_eq!(list([1, 2, 3, 4], 2), "1, 2 and 2 more");
-    }
-
-    #[test]
-    fn a_namespace_is_entered_the_way_it_was_given() {
-        assert_eq!(in_netns(Some("my ns"), "ss"), "ip netns exec 'my ns' ss");
-        assert_eq!(in_netns(Some("412"), "ss"), "nsenter -n -t 412 ss");
-        assert_eq!(in_netns(Some("/run/x"), "ss"), "nsenter --net=/run/x ss");
     }
 
     #[test]

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::{Result, bail};
 use dropsleuth_core::model::{NetnsId, Recording};
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Report, Severity, Unchecked};
+use dropsleuth_core::setting::command;
 use dropsleuth_core::text::{count, list, number, share};
 use serde::{Deserialize, Serialize};
 
@@ -267,11 +268,11 @@ impl Case {
         finding.cite(self.counted() + &rate.unwrap_or_default(), origin);
         finding.next_step(
             "Run the probe again with --save run.json, while each host on the way records.",
-            "sudo dropsleuth diagnose --duration 60s --save $(hostname).drops".to_owned(),
+            command!("sudo dropsleuth diagnose --duration 60s --save $(hostname).drops"),
         );
         finding.next_step(
             "Then line the counts up.",
-            "dropsleuth probe combine run.json *.drops".to_owned(),
+            command!("dropsleuth probe combine run.json *.drops"),
         );
         finding
     }

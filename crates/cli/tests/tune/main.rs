@@ -3,6 +3,7 @@
 
 mod cures;
 mod host_wide;
+mod reports;
 mod safety;
 #[path = "../support/mod.rs"]
 mod support;

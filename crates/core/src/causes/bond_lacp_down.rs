@@ -58,7 +58,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             "No port of a bond had an LACP partner. That may have passed once the links were up."
                 .to_owned();
         cite_log(finding, &logged);
-        finding.next_step("See whether it lasts.", "cat /proc/net/bonding/*".to_owned());
+        finding.next_step("See whether it lasts.", command!("cat /proc/net/bonding/*"));
     }
 }
 
@@ -69,8 +69,7 @@ fn discards<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) -> Loss
     let is_traced = !all.is_empty();
     let (traced, flooded): (Vec<_>, Vec<_>) =
         all.into_iter().partition(|drops| drops.site.audience == Audience::Unicast);
-    let counter =
-        NO_HANDLER.change(view, spot).map(|change| (NO_HANDLER.label(view, spot), change));
+    let counter = NO_HANDLER.read(view, spot);
     let mut loss = Loss { traced, ..Loss::counted(spot, 0, counter.into_iter().collect()) };
     let multicast = Link("multicast").change(view, spot).map_or(0, |change| change.value());
     loss.proven = is_traced;
@@ -101,13 +100,13 @@ fn state(view: &View, port: &DeviceView) -> String {
     }
 }
 
-fn show_bond(view: &View, port: &DeviceView, spot: Spot) -> String {
+fn show_bond(view: &View, port: &DeviceView, spot: Spot) -> Command {
     let name = port.master.and_then(|bond| view.device_name(bond));
     let name = name.or(port.facts.master.as_ref().and_then(|bond| bond.name.as_deref()));
     // The shell would expand a pattern in its own namespace.
     let command = match name {
-        Some(name) => format!("cat /proc/net/bonding/{}", shell_word(name)),
-        None => "grep -rh '' /proc/net/bonding".to_owned(),
+        Some(name) => command!("cat /proc/net/bonding/{}", name),
+        None => command!("grep -rh '' /proc/net/bonding"),
     };
     view.command(spot, command)
 }
@@ -140,7 +139,7 @@ fn report_risk(view: &View, port: &DeviceView, spot: Spot, finding: &mut Finding
     }
     finding.next_step(
         "If nohandler rises here, the switch still sends to the port, and those frames are lost.",
-        view.command(spot, format!("ip -s -s link show {}", view.device_word(spot))),
+        view.command(spot, command!("ip -s -s link show {}", view.device_word(spot))),
     );
 }
 

@@ -71,19 +71,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             let name =
                 program.map_or("An XDP program".to_owned(), |id| format!("XDP program {id}"));
             let look = program.map_or_else(
-                || view.command(spot, format!("ip link show dev {}", word())),
-                |id| format!("bpftool prog show id {id}"),
+                || view.command(spot, command!("ip link show dev {}", word())),
+                |id| command!("bpftool prog show id {}", id),
             );
             let finding = report(view, ledger, &xdp, &name, look);
-            // The mode is not known, and turning off one that is not in use does nothing.
-            let off = |mode| {
-                for_device(view, spot, |device| format!("ip link set dev {device} {mode} off"))
-            };
             finding.remedy(
                 "Or detach the program, which also ends all else that it does.",
-                off("xdpgeneric")
-                    .zip(off("xdp"))
-                    .map(|(generic, native)| format!("{generic} && {native}")),
+                view.fix_device(spot, DeviceChange::DetachXdp),
             );
             finding.path = view.lost_after(spot, "XDP");
             finding.note("tcpdump does not show these packets: XDP runs before capture.");
@@ -95,7 +89,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                     || site.way == Some(Way::Out)
             });
             let hook = if is_egress { "egress" } else { "ingress" };
-            let look = view.command(spot, format!("tc -s filter show dev {} {hook}", word()));
+            let look = view.command(spot, command!("tc -s filter show dev {} {}", word(), hook));
             let finding = report(view, ledger, &loss, "A tc filter", look);
             // Only the trace tells the direction, and tc cannot remove programs that need no qdisc.
             if !loss.traced.is_empty() && device.qdiscs.iter().any(holds_filters) {
@@ -103,7 +97,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                     format!(
                         "Or delete all {hook} filters there, which also ends all else that they do."
                     ),
-                    for_device(view, spot, |device| format!("tc filter del dev {device} {hook}")),
+                    view.fix_device(spot, DeviceChange::RemoveFilters { hook }),
                 );
             }
             if is_egress {
@@ -112,13 +106,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 finding.path = view.lost_after(loss.course(view), "tc filter");
             } else if device.qdiscs.iter().any(|qdisc| qdisc.facts.kind == "clsact") {
                 // Its counter is for both directions.
-                let look = format!("tc -s filter show dev {} egress", word());
+                let look = command!("tc -s filter show dev {} egress", word());
                 finding.next_step("It may be on the way out instead.", view.command(spot, look));
             }
         }
     }
     for loss in ledger.claim_everywhere(&SOCKET) {
-        report(view, ledger, &loss, "A cgroup or socket filter", "bpftool cgroup tree".to_owned());
+        report(view, ledger, &loss, "A cgroup or socket filter", command!("bpftool cgroup tree"));
     }
 }
 
@@ -138,7 +132,7 @@ fn report<'l, 'a>(
     ledger: &'l mut Ledger<'a>,
     loss: &Loss<'a>,
     program: &str,
-    look: String,
+    look: Command,
 ) -> &'l mut Finding {
     let finding = ledger.book(RULE.cause, loss);
     finding.summary = format!(

@@ -122,46 +122,47 @@ fn refused(view: &View, loss: &Loss, finding: &mut Finding) {
         Some((port, facts(port)?.bridge_port_state.as_deref().filter(|&it| it != "forwarding")?))
     });
     let is_isolated = |port: Spot| facts(port).is_some_and(|it| it.bridge_isolated == Some(true));
-    let command = |text: String| view.command(spot, text);
+
     let is_at_entry =
         loss.has_site(|site| site.function.contains("allowed") || site.function.contains("vlan"));
     let vlan = site.and_then(|site| site.vlan);
 
     let why = if let Some((port, state)) = held_back {
-        let (name, word) = (view.the_device(port), view.device_word(port));
+        let name = view.the_device(port);
         if facts(port).is_some_and(|it| it.up == Some(false) || it.carrier == Some(false)) {
             finding.remedy(format!("Bring {name}, and the device at its other end, up."), None);
         } else {
             finding.remedy(
                 "Unless spanning tree holds the port back to break a loop, let it forward.",
-                command(format!("bridge link set dev {word} state 3")),
+                view.fix_device(port, DeviceChange::BridgeForward),
             );
         }
         format!("the port {name} is {state}")
     } else if loss.has_site(|site| site.reason.as_deref() == Some("MAC_INVALID_SOURCE")) {
         finding.remedy("Give the sender a valid MAC address.", None);
-        let port = view.device_word(spot);
-        finding.next_step("Find the sender.", command(format!("tcpdump -c 10 -eni {port}")));
+        let look = command!("tcpdump -c 10 -eni {}", view.device_word(spot));
+        finding.next_step("Find the sender.", view.command(spot, look));
         "their source address is zero or multicast".to_owned()
     } else if exit == Some(spot) && is_hairpin(loss) {
         finding.remedy(
             "Let the port send frames back the way they came.",
-            command(format!("bridge link set dev {} hairpin on", view.device_word(spot))),
+            view.fix_device(spot, DeviceChange::BridgeHairpin),
         );
         "they were translated to their own sender, and the port has no hairpin mode".to_owned()
     } else if !is_at_entry && is_isolated(spot) && exit.is_none_or(is_isolated) {
         finding.remedy(
             "If it should reach the other isolated ports, end its isolation.",
-            command(format!("bridge link set dev {} isolated off", view.device_word(spot))),
+            view.fix_device(spot, DeviceChange::BridgeEndIsolation),
         );
         if exit.is_none() {
             finding.confidence = Confidence::Likely;
         }
         "the port is isolated, and no port that it may use leads to their destination".to_owned()
     } else if is_at_entry {
-        let allow = |id| format!("bridge vlan add dev {} vid {id}", view.device_word(spot));
-        finding.remedy("If the VLAN belongs there, allow it.", vlan.map(allow).map(command));
-        finding.next_step("See which VLANs the ports carry.", command("bridge vlan show".into()));
+        let allow = |id| view.fix_device(spot, DeviceChange::AllowVlan(id));
+        finding.remedy("If the VLAN belongs there, allow it.", vlan.and_then(allow));
+        finding
+            .next_step("See which VLANs the ports carry.", view.command(spot, "bridge vlan show"));
         let vlan = vlan.map_or("their VLAN".to_owned(), |id| format!("VLAN {id}"));
         format!("{vlan} is not allowed on the port")
     } else {
@@ -170,9 +171,10 @@ fn refused(view: &View, loss: &Loss, finding: &mut Finding) {
         }
         finding.next_step(
             "Check the state, isolation and flood settings of the ports.",
-            command("bridge -d link show".into()),
+            view.command(spot, "bridge -d link show"),
         );
-        finding.next_step("See which VLANs the ports carry.", command("bridge vlan show".into()));
+        finding
+            .next_step("See which VLANs the ports carry.", view.command(spot, "bridge vlan show"));
         let vlan = vlan.map(|id| format!(" in VLAN {id}")).unwrap_or_default();
         match exit {
             Some(exit) => {

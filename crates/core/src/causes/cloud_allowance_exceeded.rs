@@ -30,37 +30,41 @@ dropped packets alike, so the number lost is not known.
 
 Smooth the bursts, spread the load, or use a larger instance type.";
 
-/// The word in a counter's name, the allowance, and what helps.
+/// The counter, the allowance, and what helps.
 const ALLOWANCES: &[(&str, &str, &str)] = &[
     (
-        "bw_in",
+        "bw_in_allowance_exceeded",
         "inbound bandwidth",
         "Pace the senders, or move to an instance type with more bandwidth.",
     ),
     (
-        "bw_out",
+        "bw_out_allowance_exceeded",
         "outbound bandwidth",
         "Pace outgoing traffic (the fq qdisc), or move to a type with more bandwidth.",
     ),
-    ("pps", "packet rate", "Send fewer, larger packets, or move to a larger instance type."),
     (
-        "conntrack",
+        "pps_allowance_exceeded",
+        "packet rate",
+        "Send fewer, larger packets, or move to a larger instance type.",
+    ),
+    (
+        "conntrack_allowance_exceeded",
         "tracked connections",
         "Reuse connections, or write security group rules that need no tracking.",
     ),
-    ("linklocal", "link-local requests", "Cache DNS and metadata answers on the host."),
+    (
+        "linklocal_allowance_exceeded",
+        "link-local requests",
+        "Cache DNS and metadata answers on the host.",
+    ),
 ];
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for mut loss in nic::losses(view, &[Meaning::Allowance]) {
         loss.counters.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
-        let allowance = |label: &str| {
-            ALLOWANCES
-                .iter()
-                .find(|(word, ..)| label.ends_with(&format!("{word}_allowance_exceeded")))
-        };
+        let allowance = |name: &str| ALLOWANCES.iter().find(|row| row.0 == name);
         let exceeded: Vec<_> =
-            loss.counters.iter().filter_map(|(label, _)| allowance(label)).collect();
+            loss.counters.iter().filter_map(|(it, _)| allowance(&it.name)).collect();
         let finding = ledger.book(RULE.cause, &loss);
         finding.packets = None;
         finding.confidence = Confidence::Likely;

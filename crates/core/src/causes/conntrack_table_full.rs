@@ -76,6 +76,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             None if full_in.is_some() => ledger.remark(RULE.cause, Confidence::Likely, spot),
             None => continue,
         };
+        finding.facts.limit = usage.map(|(_, limit)| limit);
         let fill = usage
             .map(|(entries, limit)| format!("{} of {} entries", number(entries), number(limit)));
         if let Some(fill) = &fill {
@@ -104,7 +105,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             finding.summary += &format!(" As it grows now, that is in {seconds:.0} s.");
         }
         if let Some(census) = namespace.census.filter(|census| census.counted > 0) {
-            describe_contents(census, usage.map(|(_, limit)| limit), finding);
+            describe_contents(census, finding);
         }
         advise(view, spot, &logged, finding);
     }
@@ -115,13 +116,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 .to_owned();
         finding.next_step(
             "The log is rate-limited; the `drop` counters give the number.",
-            "conntrack -S".to_owned(),
+            command!("conntrack -S"),
         );
         advise(view, view.nowhere(), &logged, finding);
     }
 }
 
-fn describe_contents(census: &Census, limit: Option<u64>, finding: &mut Finding) {
+fn describe_contents(census: &Census, finding: &mut Finding) {
     // Right after the count itself, since brief reports show only the first few.
     let later = finding.evidence.split_off(finding.evidence.len().min(1));
     if census.is_mostly_closed() {
@@ -134,7 +135,7 @@ fn describe_contents(census: &Census, limit: Option<u64>, finding: &mut Finding)
             states.map(|state| format!("{} {}", share(state.entries, census.counted), state.name));
         finding.cite(format!("the entries are {}", list(shares, 3)), &census.origin);
     }
-    if let Some(arithmetic) = census.arithmetic(limit) {
+    if let Some(arithmetic) = census.arithmetic(finding.facts.limit) {
         finding.cite(arithmetic, &census.origin);
     }
     finding.evidence.extend(later);

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use self::blame::{Basis, Blame, Readings};
 use super::prelude::*;
-use crate::model::{Content, DropRule, DropSite, Flow, IP_PROTOCOL_TCP};
+use crate::model::{Content, DropRule, DropSite, Flow};
 
 impl Cause {
     pub const FIREWALL_DROP: Self = Self::new("firewall-drop");
@@ -126,35 +126,20 @@ fn let_through(
     flow: Option<Flow>,
     finding: &mut Finding,
 ) {
-    let command = rule.insertion.as_ref().zip(flow.or(rule.example)).map(|(insertion, flow)| {
-        view.command(spot, format!("{insertion} {}", accepting(insertion.starts_with("nft"), flow)))
-    });
-    let text = match command {
+    let fix = rule.insertion.clone().zip(flow.or(rule.example));
+    let fix = fix.map(|(insertion, flow)| view.fix(spot, Change::Accept(insertion, flow)));
+    let text = match fix {
         Some(_) => {
             "If they are wanted, accept them earlier in that chain. This does so for the example's two addresses."
         }
         None => "If they are wanted, accept them earlier in that chain.",
     };
-    finding.remedy(text, command);
-    finding.next_step("See the chain.", view.command(spot, &rule.listing));
+    finding.remedy(text, fix);
+    finding.next_step("See the chain.", view.command(spot, listing(rule)));
 }
 
-/// A rule that accepts the flow, from any source port.
-fn accepting(is_nft: bool, Flow { ip_protocol, source, destination, ports }: Flow) -> String {
-    let protocol = if ip_protocol == IP_PROTOCOL_TCP { "tcp" } else { "udp" };
-    let ip = if source.is_ipv4() { "ip" } else { "ip6" };
-    match (is_nft, ports) {
-        (true, Some((_, port))) => {
-            format!("{ip} saddr {source} {ip} daddr {destination} {protocol} dport {port} accept")
-        }
-        (true, None) => format!(
-            "{ip} saddr {source} {ip} daddr {destination} meta l4proto {ip_protocol} accept"
-        ),
-        (false, Some((_, port))) => {
-            format!("-s {source} -d {destination} -p {protocol} --dport {port} -j ACCEPT")
-        }
-        (false, None) => format!("-s {source} -d {destination} -p {ip_protocol} -j ACCEPT"),
-    }
+fn listing(rule: &DropRule) -> Command {
+    Command::already_quoted(rule.listing.clone())
 }
 
 fn label(rule: &DropRule) -> String {
@@ -221,7 +206,7 @@ fn list_candidates(view: &View, finding: &mut Finding, loss: &Loss, rules: &[&Dr
     }
     finding.next_step(
         "To count each rule's part, put `counter` before its verdict (for a policy, end the chain with `counter drop`) and watch again.",
-        view.command(loss.spot, &first.listing),
+        view.command(loss.spot, listing(first)),
     );
 }
 

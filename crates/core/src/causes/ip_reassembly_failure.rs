@@ -112,11 +112,11 @@ fn allow_more_memory(view: &View, loss: &Loss, finding: &mut Finding) {
     match view.sysctl_number(loss.spot, setting) {
         Some(now) => {
             let larger = Value::Number(now.saturating_mul(4).max(4 << 20));
-            set_in_namespace(view, loss.spot, finding, text, (setting, larger));
+            finding.remedy(text, view.set_sysctls(loss.spot, &[(setting, larger)]));
         }
         None => {
             finding.remedy(text, None);
-            ask_for_settings(view, loss.spot, finding, setting);
+            ask_for_settings(view, loss.spot, finding, &[setting]);
         }
     }
 }

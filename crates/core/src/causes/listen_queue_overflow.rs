@@ -57,7 +57,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 "{} did not accept connections in time: {} found its queue{} full.",
                 share.subject("A server"),
                 count(share.loss.packets, "handshake packet"),
-                share.limit().map(|limit| format!(" of {}", number(limit))).unwrap_or_default(),
+                finding.facts.of_limit(""),
             );
             advise(view, &share, finding);
         }
@@ -102,12 +102,12 @@ fn warn_of_full_queues<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Sp
 fn advise(view: &View, share: &Share, finding: &mut Finding) {
     let spot = share.loss.spot;
     // The kernel counts these only while SYN cookies are off.
-    if share.loss.counters.iter().any(|(name, _)| name == HALF_OPEN_DROPS)
+    if share.loss.counters.iter().any(|(counter, _)| counter.name == HALF_OPEN_DROPS)
         && view.sysctl_number(spot, COOKIES).is_none_or(|now| now == 0)
     {
         finding.remedy(
             "Turn SYN cookies on, so that unfinished handshakes need no room in the queue.",
-            view.command(spot, format!("sysctl -w {COOKIES}=1")),
+            view.fix(spot, Change::Sysctls(vec![(COOKIES.into(), Value::Number(1))])),
         );
     }
     if !resume_if_stopped(finding, share.owner()) {
@@ -135,7 +135,7 @@ fn lengthen(view: &View, share: &Share, finding: &mut Finding) {
             let text = format!(
                 "Against bursts, raise {SETTING} from {cap}, and restart the program with a listen backlog above {length}."
             );
-            set_in_namespace(view, spot, finding, text, (SETTING, Value::Number(longer)));
+            finding.remedy(text, view.set_sysctls(spot, &[(SETTING, Value::Number(longer))]));
         }
         (length, _) => {
             finding.remedy(
@@ -149,7 +149,7 @@ fn lengthen(view: &View, share: &Share, finding: &mut Finding) {
                 );
             }
             if cap.is_none() {
-                ask_for_settings(view, spot, finding, SETTING);
+                ask_for_settings(view, spot, finding, &[SETTING]);
             }
         }
     }

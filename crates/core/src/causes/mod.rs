@@ -73,8 +73,10 @@ pub(crate) mod prelude {
     pub(crate) use crate::ledger::overlaps::*;
     pub(crate) use crate::ledger::{Ledger, Loss, Signature};
     pub(crate) use crate::model::Cause;
-    pub(crate) use crate::setting::{DeviceKnob, Value};
+    pub(crate) use crate::setting::{
+        Change, Channel, Command, DeviceChange, DeviceKnob, Value, command,
+    };
     pub(crate) use crate::tables::Site;
-    pub(crate) use crate::text::{bit_rate, count, list, number, percent, share, shell_word};
-    pub(crate) use crate::view::{Direction, Spot, Stage, TracedDrops, View};
+    pub(crate) use crate::text::{bit_rate, count, list, number, percent, share};
+    pub(crate) use crate::view::{CounterName, Direction, Spot, Stage, TracedDrops, View};
 }

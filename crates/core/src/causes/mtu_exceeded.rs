@@ -149,9 +149,7 @@ fn raise_mtu(view: &View, narrow: Spot, wanted: Option<u32>, finding: &mut Findi
             "Raise the MTU of {} if its network allows it, or lower the sender's.",
             view.the_device(narrow)
         ),
-        wanted.map(|mtu| {
-            view.command(narrow, format!("ip link set dev {} mtu {mtu}", view.device_word(narrow)))
-        }),
+        wanted.and_then(|mtu| view.fix_device(narrow, DeviceChange::Mtu(mtu))),
     );
 }
 
@@ -176,10 +174,7 @@ fn at_veth<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     let Some(mut loss) = ledger.claim_where(spot, &VETH, refused_by_peer, is_too_large) else {
         return;
     };
-    let peer_counter = peer.and_then(|peer| {
-        Some((Link("rx_dropped").label(view, peer), Link("rx_dropped").change(view, peer)?))
-    });
-    loss.counters.extend(peer_counter);
+    loss.counters.extend(peer.and_then(|peer| Link("rx_dropped").read(view, peer)));
     loss.proven = narrower.is_some() && !loss.traced.is_empty();
     let finding = ledger.book(RULE.cause, &loss);
     finding.place.direction = Some(Direction::Egress);
@@ -217,10 +212,9 @@ fn at_router(view: &View, loss: &Loss, finding: &mut Finding) {
         raise_mtu(view, only, widest, finding);
     }
     if loss.traced.is_empty() || loss.has_site(|site| site.ip_protocol == Some(IP_PROTOCOL_TCP)) {
-        let tool = if is_ipv6(loss) { "ip6tables" } else { "iptables" };
         finding.remedy(
             "For TCP, clamp the segment size of new connections here.",
-            view.command(loss.spot, format!("{tool} -t mangle -A FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu")),
+            view.fix(loss.spot, Change::ClampMss { is_ipv6: is_ipv6(loss) }),
         );
     }
     finding.remedy(

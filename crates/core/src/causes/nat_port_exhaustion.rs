@@ -4,7 +4,7 @@ use super::prelude::*;
 use super::shared::conntrack;
 use crate::census::is_crowded;
 use crate::model::{NatPool, RangeFrom};
-use crate::view::Change;
+use crate::view::Delta;
 
 impl Cause {
     pub const NAT_PORT_EXHAUSTION: Self = Self::new("nat-port-exhaustion");
@@ -76,7 +76,7 @@ fn claim<'a>(
     view: &'a View<'a>,
     ledger: &mut Ledger<'a>,
     spot: Spot,
-) -> Option<(Loss<'a>, Change<'a>)> {
+) -> Option<(Loss<'a>, Delta<'a>)> {
     let stats = &view.namespace(spot).conntrack;
     let found = stats.moved("found").filter(|_| stats.moved("searched").is_none())?;
     // A race sees free ports. Totals need a wider margin: on a busy NAT `found` grows all the time.

@@ -57,12 +57,15 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             losses.extend(refused_in_step(view, ledger, change.value()));
         }
     }
+    let counter = full
+        .map(|(table, change)| (CounterName::new(table.name, "table_fulls (host-wide)"), change));
     let is_ipv6 = full.map_or_else(
         || logged.iter().any(|line| line.text.contains("ndisc")),
         |(table, _)| table.name == "ndisc_cache",
     );
     let describe = |finding: &mut Finding, is_ipv6: bool, packets: &str| {
         let limit = enlarge(view, is_ipv6, finding);
+        finding.facts.limit = limit;
         let size = limit.map(|limit| format!(" at {} entries", number(limit))).unwrap_or_default();
         finding.summary = format!(
             "{packets} could not be sent because the host's neighbour table is full{size}."
@@ -70,9 +73,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         cite_log(finding, &logged);
     };
     for mut loss in losses {
-        loss.counters.extend(
-            full.map(|(table, change)| (format!("{} table_fulls (host-wide)", table.name), change)),
-        );
+        loss.counters.extend(counter.clone());
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_leaving(loss.course(view), Some("neighbour table"));
         let traced_family = loss.traced.first().map(|drops| drops.site.ethertype == ETHERTYPE_IPV6);
@@ -83,9 +84,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let elsewhere = view.is_traced() || view.recording.scoped;
         let finding = ledger.remark(RULE.cause, Confidence::Confirmed, view.nowhere());
         finding.severity = if elsewhere { Severity::Risk } else { Severity::Loss };
-        finding.evidence.extend(full.map(|(table, change)| {
-            change.evidence(&format!("{} table_fulls (host-wide)", table.name))
-        }));
+        finding.evidence.extend(counter.map(|(name, change)| change.evidence(name)));
         describe(finding, is_ipv6, if elsewhere { "Packets to new next hops" } else { "Packets" });
     }
 }
@@ -99,7 +98,7 @@ fn enlarge(view: &View, is_ipv6: bool, finding: &mut Finding) -> Option<u64> {
     let now = |name: &str| view.sysctl_number(view.nowhere(), name);
     let Some(limit) = now(&names[2]) else {
         finding.remedy(TEXT, None);
-        ask_for_settings(view, view.nowhere(), finding, &names.join(" "));
+        ask_for_settings(view, view.nowhere(), finding, &names.each_ref().map(String::as_str));
         return None;
     };
     let larger = limit.saturating_mul(8).clamp(8192, LARGEST_SETTING);
@@ -108,7 +107,7 @@ fn enlarge(view: &View, is_ipv6: bool, finding: &mut Finding) -> Option<u64> {
         .map(|(name, new)| (name.as_str(), Value::Number(new)))
         .collect();
     if larger > limit {
-        set_on_host(finding, TEXT, &raised);
+        finding.remedy(TEXT, view.set_sysctls(view.nowhere(), &raised));
     }
     Some(limit)
 }
@@ -119,7 +118,7 @@ fn refused_in_step<'a>(view: &View<'a>, ledger: &Ledger<'a>, table_fulls: u64) -
         let pairs = [["IpOutDiscards", "UdpSndbufErrors"], ["Ip6OutDiscards", "Udp6SndbufErrors"]];
         let counters = pairs.into_iter().flatten().map(Protocol);
         let counter = counters.max_by_key(|&counter| ledger.balance(spot, counter))?;
-        let evidence = vec![(counter.label(view, spot), counter.change(view, spot)?)];
+        let evidence = vec![counter.read(view, spot)?];
         let loss = Loss::counted(spot, ledger.balance(spot, counter), evidence);
         (loss.packets > 0).then_some(Loss { proven: false, ..loss })
     };

@@ -157,7 +157,7 @@ fn advise_longer_queue(view: &View, loss: &Loss, finding: &mut Finding) {
     let setting = device.map(|device| format!("net.{family}.neigh.{device}.unres_qlen_bytes"));
     finding.next_step(
         "Read the size of that queue.",
-        setting.map(|name| view.command(loss.spot, format!("sysctl {}", shell_word(&name)))),
+        setting.map(|name| view.command(loss.spot, command!("sysctl {}", name))),
     );
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::prelude::*;
 use super::shared::nic;
 use crate::model::Nic;
-use crate::setting::Channel;
+
 use crate::tables::drivers::{self, Meaning};
 use crate::view::DeviceView;
 
@@ -46,7 +46,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         if is_guess {
             // Counters that no table knows may overlap, so only the largest is believed.
             let mut strange = drivers::unknown(device, drivers::BUFFER_WORDS).into_iter();
-            counters.extend(strange.find(|(label, _)| !drivers::is_transmit(device, label)));
+            counters.extend(strange.find(|(counter, _)| !counter.is_transmit()));
         }
         let loss = Loss::counted(spot, drivers::sum(&counters), counters);
         if loss.packets == 0 {
@@ -71,14 +71,14 @@ pub fn check_rx_dropped<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: S
     const RX_DROPPED: Counter = Link("rx_dropped");
     let Some(device) = view.device(spot) else { return };
     let left = ledger.balance(spot, RX_DROPPED);
-    let Some(change) = RX_DROPPED.change(view, spot) else { return };
+    let Some(counter) = RX_DROPPED.read(view, spot) else { return };
     if left <= view.skew(ledger.debited(spot, RX_DROPPED))
         || !drivers::driver_of(device)
             .is_some_and(|driver| drivers::OVERFLOW_IN_RX_DROPPED.contains(&driver))
     {
         return;
     }
-    let loss = Loss::counted(spot, left, vec![(RX_DROPPED.label(view, spot), change)]);
+    let loss = Loss::counted(spot, left, vec![counter]);
     let finding = report(view, ledger, device, &loss);
     finding.confidence = Confidence::Likely;
     finding.note(
@@ -109,8 +109,9 @@ fn report<'l, 'a>(
         },
     );
     if is_port {
-        finding.next_step("If a longer ring does not help, check the PCIe link's speed and width, and deep CPU sleep states.", "lspci -vv | grep -E 'Ethernet|LnkSta:'".to_owned());
+        finding.next_step("If a longer ring does not help, check the PCIe link's speed and width, and deep CPU sleep states.", command!("lspci -vv | grep -E 'Ethernet|LnkSta:'"));
     }
+    finding.facts.limit = device.facts.rings.as_ref().and_then(|rings| rings.rx).map(u64::from);
     cite_interrupts(view, spot, finding);
     lengthen_ring(view, spot, device, finding);
     spread_work(view, spot, device, finding);
@@ -120,21 +121,17 @@ fn report<'l, 'a>(
 
 fn lengthen_ring(view: &View, spot: Spot, device: &DeviceView, finding: &mut Finding) {
     match device.facts.rings.as_ref().and_then(|rings| rings.rx.zip(rings.rx_max)) {
-        Some((now, most)) if now < most => set_on_device(
-            view,
-            spot,
-            finding,
-            format!(
+        Some((now, most)) if now < most => finding.remedy(format!(
                 "Lengthen the ring from {now} to {most} entries. Most drivers reset the link for a moment."
             ),
-            (DeviceKnob::RxRing, Value::Number(most.into())),
+            view.set_on_device(spot, DeviceKnob::RxRing, Value::Number(most.into())),
         ),
         Some((now, _)) => {
             finding.note(format!("The ring already has its largest size, {now} entries."))
         }
         None => finding.next_step(
             "See whether the ring is below its maximum. If so, lengthen it with ethtool -G.",
-            view.command(spot, format!("ethtool -g {}", view.device_word(spot))),
+            view.command(spot, command!("ethtool -g {}", view.device_word(spot))),
         ),
     }
 }
@@ -143,12 +140,13 @@ fn spread_work(view: &View, spot: Spot, device: &DeviceView, finding: &mut Findi
     let cpus = view.recording.host.cpus.unwrap_or(u32::MAX);
     let channels = device.facts.channels.as_ref();
     match channels.and_then(|channels| channels.combined.zip(channels.combined_max)) {
-        Some((now, most)) if now > 0 && now < most.min(cpus) => set_on_device(
-            view,
-            spot,
-            finding,
+        Some((now, most)) if now > 0 && now < most.min(cpus) => finding.remedy(
             format!("Spread the work from {now} to {} queues.", most.min(cpus)),
-            (DeviceKnob::Channels(Channel::Combined), Value::Number(most.min(cpus).into())),
+            view.set_on_device(
+                spot,
+                DeviceKnob::Channels(Channel::Combined),
+                Value::Number(most.min(cpus).into()),
+            ),
         ),
         _ => finding.remedy(
             "Spread the NIC's interrupts over CPUs that are not busy with other work.",

@@ -107,7 +107,7 @@ fn turn_on_forwarding(view: &View, spot: Spot, is_ipv6: bool, finding: &mut Find
     if let Some(off) = settings.iter().find(|name| view.sysctl_number(spot, name) == Some(0)) {
         finding.remedy(
             "Forwarding is off. Turn it on if this is meant to be a router.",
-            view.command(spot, format!("sysctl -w {}", shell_word(&format!("{off}=1")))),
+            view.fix(spot, Change::Sysctls(vec![(off.clone(), Value::Number(1))])),
         );
     }
 }

@@ -90,9 +90,10 @@ fn report(view: &View, loss: &Loss, site: &str, finding: &mut Finding) {
         count(loss.packets, "packet"),
         view.on_device(loss.spot)
     );
-    if let Some(flaps) = view.device(loss.spot).and_then(|it| it.stats.moved("carrier_changes")) {
+    let flaps = Link("carrier_changes").read(view, loss.spot);
+    if let Some((name, flaps)) = flaps.filter(|(_, flaps)| flaps.value() > 0) {
         finding.summary += " Its link went down or came up meanwhile.";
-        finding.evidence.push(flaps.evidence(&Link("carrier_changes").label(view, loss.spot)));
+        finding.evidence.push(flaps.evidence(name));
     }
     if loss.has_site(|site| site.audience == Audience::OtherHost) {
         finding.remedy(

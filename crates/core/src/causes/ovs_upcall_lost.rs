@@ -38,7 +38,6 @@ const SIGNATURE: Signature = Signature {
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     for loss in ledger.claim_everywhere(&SIGNATURE) {
-        let ovs = &view.namespace(loss.spot).ovs;
         let finding = ledger.book(RULE.cause, &loss);
         finding.path = view.lost_after(loss.spot, "upcall to ovs-vswitchd");
         finding.summary = format!(
@@ -47,8 +46,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             view.on_device(loss.spot)
         );
         for name in ["missed", "hit"] {
-            let label = Counter::Ovs(name).label(view, loss.spot);
-            finding.evidence.extend(ovs.get(name).map(|change| change.evidence(&label)));
+            let counter = Counter::Ovs(name).read(view, loss.spot);
+            finding.evidence.extend(counter.map(|(name, change)| change.evidence(name)));
         }
         finding.remedy(
             "Give the handler threads of ovs-vswitchd more CPU. If the flow cache is at its limit, raise other_config:flow-limit or use rules that match fewer fields.",
@@ -56,11 +55,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         );
         finding.next_step(
             "See that ovs-vswitchd runs, and that its handler threads get CPU.",
-            "top -H -b -n 1 -p \"$(pidof -s ovs-vswitchd)\"".to_owned(),
+            command!("top -H -b -n 1 -p \"$(pidof -s ovs-vswitchd)\""),
         );
         finding.next_step(
             "Compare the number of flows with the limit.",
-            "ovs-appctl upcall/show".to_owned(),
+            command!("ovs-appctl upcall/show"),
         );
     }
 }

@@ -48,11 +48,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             count(loss.packets, "frame")
         );
         finding.remedy("Reseat or replace the cable and optics.", None);
-        let ethtool = |option: &str| {
-            view.command(loss.spot, format!("ethtool {option}{}", view.device_word(loss.spot)))
-        };
-        finding.next_step("Compare speed, duplex and FEC with the switch port.", ethtool(""));
-        finding.next_step("Read the transceiver's light levels.", ethtool("-m "));
+        let device = view.device_word(loss.spot);
+        let (link, optics) = (command!("ethtool {}", device), command!("ethtool -m {}", device));
+        finding.next_step(
+            "Compare speed, duplex and FEC with the switch port.",
+            view.command(loss.spot, link),
+        );
+        finding.next_step("Read the transceiver's light levels.", view.command(loss.spot, optics));
     }
     on_hardware(&[Meaning::FrameColumn]).for_each(|column| frame_column(view, ledger, &column));
 }
@@ -109,7 +111,7 @@ fn frame_column<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, column: &Loss<'
     }
     finding.next_step(
         "Read each kind of error apart.",
-        view.command(column.spot, format!("ip -s -s link show {}", view.device_word(column.spot))),
+        view.command(column.spot, command!("ip -s -s link show {}", view.device_word(column.spot))),
     );
 }
 

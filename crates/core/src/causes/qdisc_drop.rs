@@ -98,7 +98,7 @@ fn bring_up(view: &View, spot: Spot, finding: &mut Finding) {
     match [spot].into_iter().chain(view.peer(spot)).find(is_down) {
         Some(end) => finding.remedy(
             format!("Bring {} up.", view.the_device(end)),
-            for_device(view, end, |device| format!("ip link set dev {device} up")),
+            view.fix_device(end, DeviceChange::Up),
         ),
         None => finding.remedy("Bring the other end of the link up.", None),
     }

@@ -66,7 +66,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             None,
         );
         if let Some(flow) = loss.examples().find_map(|example| example.flow) {
-            let lookup = view.command(loss.spot, format!("ip route get {}", flow.source));
+            let lookup = view.command(loss.spot, command!("ip route get {}", flow.source));
             finding.next_step("See the route back.", lookup);
         }
     }
@@ -85,7 +85,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         loosen(view, view.nowhere(), device, None, finding);
         finding.next_step(
             "See whether the filter's own counter rises.",
-            "nstat -az TcpExtIPReversePathFilter".to_owned(),
+            command!("nstat -az TcpExtIPReversePathFilter"),
         );
     }
 }
@@ -101,10 +101,9 @@ fn loosen(
     // sysctl writes a dot in a device's name as a slash.
     let setting = |name: &str| format!("net.ipv4.conf.{}.rp_filter", name.replace('.', "/"));
     let value = |name: &String| view.sysctl_number(spot, name);
-    let assign = |names: &[String], value: u8| {
-        let words: Vec<_> =
-            names.iter().map(|name| shell_word(&format!("{name}={value}"))).collect();
-        view.command(spot, format!("sysctl -w {}", words.join(" ")))
+    let assign = |names: &[String], value| {
+        let values = names.iter().map(|name| (name.clone(), Value::Number(value)));
+        view.fix(spot, Change::Sysctls(values.collect()))
     };
     let filtering = || {
         let devices = view.devices_in(spot).filter(|(_, device)| !device.is_kind("loopback"));

@@ -3,7 +3,7 @@
 mod macvlan;
 
 use super::prelude::*;
-use crate::view::Change;
+use crate::view::Delta;
 
 impl Cause {
     pub const SOFTNET_BACKLOG_FULL: Self = Self::new("softnet-backlog-full");
@@ -50,15 +50,16 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         .iter()
         .filter_map(|(cpu, stats)| Some((cpu, stats.moved("dropped")?)))
         .collect();
-    let counted = Change::sum(dropping.iter().map(|(_, change)| *change));
+    let counted = Delta::sum(dropping.iter().map(|(_, change)| *change));
     let losses = match counted {
         _ if view.is_traced() => ledger.claim_everywhere(&SIGNATURE),
         Some(counted) => from_counter(view, ledger, counted.value()).into_iter().collect(),
         None => Vec::new(),
     };
     for mut loss in losses {
-        loss.counters
-            .extend(counted.map(|change| ("softnet dropped (host-wide)".to_owned(), change)));
+        loss.counters.extend(
+            counted.map(|change| (CounterName::new("softnet", "dropped (host-wide)"), change)),
+        );
         let finding = ledger.book(RULE.cause, &loss);
         finding.place.direction = Some(Direction::Ingress);
         finding.path = view.lost_after(loss.spot, "CPU backlog");

@@ -87,12 +87,13 @@ fn describe(view: &View, loss: &Loss, finding: &mut Finding) {
         finding.confidence = Confidence::Likely;
     }
     taps::place(view, loss, finding);
-    taps::cite_ring(finding, loss, RingFill::HadRoom);
-    advise(view, loss.spot, finding);
-    taps::put_examples_last(finding);
+    taps::cite_before_examples(finding, |finding| {
+        taps::cite_ring(finding, loss, RingFill::HadRoom);
+        advise(view, loss.spot, finding);
+    });
     finding.next_step(
         "See which test in the running kernel drops them.",
-        "dropsleuth trace --branch tap_handle_frame".to_owned(),
+        command!("dropsleuth trace --branch tap_handle_frame"),
     );
     if Bug::MacvtapFullCheck.affects(&view.recording.host) == Affected::No {
         finding.note(
@@ -117,6 +118,7 @@ fn warn(view: &View, spot: Spot, finding: &mut Finding) {
 
 fn advise(view: &View, spot: Spot, finding: &mut Finding) {
     let bug = Bug::MacvtapFullCheck.known();
+    finding.facts.bug_fix = Some(bug.fix);
     finding.remedy(
         format!("Run a kernel with commit {}, which removes the lockless test.", bug.fix),
         None,
@@ -138,7 +140,7 @@ fn advise(view: &View, spot: Spot, finding: &mut Finding) {
         let fewer =
             (1..=(*of_nic).min(*of_tap).min(256)).rfind(|n| of_tap.is_multiple_of(*n)).unwrap_or(1);
         let has_combined = view.device(counts.nic).is_some_and(|nic| nic.facts.channels.is_some());
-        let channels = if has_combined { "combined" } else { "rx" };
+        let knob = DeviceKnob::Channels(if has_combined { Channel::Combined } else { Channel::Rx });
         finding.remedy(
             format!(
                 "{} Give the guest {} queues, or {nic} {fewer}, which resets its link and leaves \
@@ -146,7 +148,7 @@ fn advise(view: &View, spot: Spot, finding: &mut Finding) {
                 bug.workaround,
                 of_tap.checked_next_multiple_of(*of_nic).unwrap_or(*of_nic),
             ),
-            for_device(view, counts.nic, |nic| format!("ethtool -L {nic} {channels} {fewer}")),
+            view.fix_device(counts.nic, DeviceChange::Knob(knob, Value::Number(fewer.into()))),
         );
     } else {
         finding.remedy(

@@ -81,16 +81,18 @@ fn is_ring(view: &View, drops: &TracedDrops) -> bool {
 fn describe(view: &View, loss: &Loss, finding: &mut Finding) {
     let (device, reader) = (view.device(loss.spot), Reader::of(view, loss.spot));
     let ring = device.and_then(|device| device.facts.txqueuelen).filter(|&length| length > 0);
+    finding.facts.limit = ring.map(u64::from);
     taps::place(view, loss, finding);
     finding.summary = format!(
         "{}: {} found its ring{} full.",
         reader.what_happened(),
         count(loss.packets, "packet"),
-        ring.map(|length| format!(" of {}", number(length.into()))).unwrap_or_default(),
+        finding.facts.of_limit(""),
     );
-    taps::cite_ring(finding, loss, RingFill::Full);
-    reader.explain(finding);
-    taps::put_examples_last(finding);
+    taps::cite_before_examples(finding, |finding| {
+        taps::cite_ring(finding, loss, RingFill::Full);
+        reader.explain(finding);
+    });
     if loss.has_site(|site| site.ring == Some(RingFill::Full)) {
         finding.confidence = Confidence::Confirmed;
     } else if device.is_some_and(taps::is_macvtap)
@@ -115,6 +117,7 @@ fn name_the_race(view: &View, loss: &Loss, finding: &mut Finding) {
         );
     }
     let bug = Bug::MacvtapFullCheck.known();
+    finding.facts.bug_fix = Some(bug.fix);
     let kernel = match affected {
         Affected::Yes => "This kernel has that bug",
         Affected::No => "Kernels of this version have the fix",
@@ -128,7 +131,7 @@ fn name_the_race(view: &View, loss: &Loss, finding: &mut Finding) {
     if !view.is_traced() {
         finding.next_step(
             "Trace during the loss: that looks into the ring at each drop.",
-            "sudo dropsleuth diagnose --duration 30s".to_owned(),
+            command!("sudo dropsleuth diagnose --duration 30s"),
         );
     }
     if affected != Affected::No {

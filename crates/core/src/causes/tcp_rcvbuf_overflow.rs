@@ -85,10 +85,10 @@ fn allow_growth(view: &View, spot: Spot, limit: Option<u64>, finding: &mut Findi
         (Some(limit), Some([least, usual, most])) if limit == most && most < LARGEST => {
             let text = format!("Let buffers grow beyond {} bytes.", number(most));
             let larger = Value::Triple([least, usual, (most * 2).min(LARGEST)]);
-            set_in_namespace(view, spot, finding, text, (SETTING, larger));
+            finding.remedy(text, view.set_sysctls(spot, &[(SETTING, larger)]));
         }
         (Some(_), Some(_)) => {}
-        (Some(_), None) => ask_for_settings(view, spot, finding, SETTING),
+        (Some(_), None) => ask_for_settings(view, spot, finding, &[SETTING]),
         (None, _) => finding.next_step(
             format!(
                 "Read the buffer's size (rb). If it is the last number of {SETTING}, raise that."

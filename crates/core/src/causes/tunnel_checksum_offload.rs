@@ -85,7 +85,7 @@ fn describe(finding: &mut Finding, packets: &str, logged: &[&LogLine]) {
     );
     finding.next_step(
         "If ping works and only bulk transfers suffer, a node on the way may be merging them instead (tunnel-gro-merge). Run this on each node that forwards the tunnel.",
-        "dropsleuth diagnose".to_owned(),
+        command!("dropsleuth diagnose"),
     );
 }
 

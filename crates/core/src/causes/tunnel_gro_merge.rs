@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::prelude::*;
 use super::shared::tunnels::{self, is_tunnel};
 use crate::causes::shared::bugs::{Affected, Bug};
-use crate::view::{Change, DeviceView};
+use crate::view::{Delta, DeviceView};
 
 impl Cause {
     pub const TUNNEL_GRO_MERGE: Self = Self::new("tunnel-gro-merge");
@@ -53,7 +53,7 @@ struct Node<'a> {
     links: Vec<Spot>,
     tunnel: Spot,
     ports: BTreeSet<u16>,
-    forwarded: (&'static str, Change<'a>),
+    forwarded: (&'static str, Delta<'a>),
 }
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
@@ -88,7 +88,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         if !is_blamed {
             finding.next_step(
                 "On the tunnel's far end, see whether checksum errors rise during a transfer.",
-                "nstat -az UdpInCsumErrors Udp6InCsumErrors".to_owned(),
+                command!("nstat -az UdpInCsumErrors Udp6InCsumErrors"),
             );
         }
     }
@@ -108,10 +108,7 @@ fn report_loss(view: &View, finding: &mut Finding, loss: &Loss, node: &Node) {
     node.explain(view, finding);
     finding.next_step(
         "Compare captures from both sides of the node.",
-        format!(
-            "dropsleuth capture --at {} --at NEXT_HOP_DEVICE --out captures",
-            shell_word(&link)
-        ),
+        command!("dropsleuth capture --at {} --at NEXT_HOP_DEVICE --out captures", link),
     );
 }
 
@@ -170,9 +167,10 @@ impl<'a> Node<'a> {
                 "Turn GRO off on {}, if tunnel traffic enters there. It costs CPU at high rates.",
                 view.the_device(link)
             );
-            let off = (DeviceKnob::Offload("rx-gro".to_owned()), Value::Switch(false));
-            set_on_device(view, link, finding, text, off);
+            let gro = DeviceKnob::Offload("rx-gro".to_owned());
+            finding.remedy(text, view.set_on_device(link, gro, Value::Switch(false)));
         }
+        finding.facts.bug_fix = Some(BUG.known().fix);
         finding.remedy(format!("Or run a kernel with commit {}.", BUG.known().fix), None);
     }
 }
@@ -184,7 +182,7 @@ fn merges(device: &DeviceView) -> bool {
 }
 
 /// The counter of forwarded packets, unless the host's own containers and guests explain them.
-fn transit<'a>(view: &View<'a>, spot: Spot) -> Option<(&'static str, Change<'a>)> {
+fn transit<'a>(view: &View<'a>, spot: Spot) -> Option<(&'static str, Delta<'a>)> {
     let protocols = &view.namespace(spot).protocols;
     let counters = FORWARDED.into_iter().filter_map(|name| Some((name, protocols.get(name)?)));
     let (name, forwarded) = counters.max_by_key(|(_, change)| (change.value(), change.latest))?;

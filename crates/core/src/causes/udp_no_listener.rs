@@ -75,10 +75,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         if !view.is_traced() && !loss.is_total() && looks_like_late_answers(view, &loss) {
             finding.severity = Severity::Risk;
             finding.summary += " As many went out as came back, so they may all be late answers.";
-            finding.next_step(
-                "Tracing tells those from datagrams for a service.",
-                "sudo dropsleuth diagnose".to_owned(),
-            );
+            finding.diagnose_next("Tracing tells those from datagrams for a service.");
         }
     }
 }

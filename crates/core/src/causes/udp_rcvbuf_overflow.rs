@@ -2,8 +2,9 @@
 
 use super::prelude::*;
 use super::shared::sockets::{self, Share};
+use crate::finding::Advice;
 use crate::model::SocketKind;
-use crate::setting::{Fix, Knob};
+use crate::setting::Knob;
 
 impl Cause {
     pub const UDP_RCVBUF_OVERFLOW: Self = Self::new("udp-rcvbuf-overflow");
@@ -86,7 +87,7 @@ fn describe_full_buffer(view: &View, share: &Share, finding: &mut Finding) {
         "{} did not read fast enough: {} found its receive buffer{} full.",
         share.subject("A program"),
         count(share.loss.packets, "datagram"),
-        share.limit().map(|limit| format!(" of {} bytes", number(limit))).unwrap_or_default(),
+        finding.facts.of_limit(" bytes"),
     );
     resume_if_stopped(finding, share.owner());
     match share.limit() {
@@ -168,15 +169,13 @@ fn enlarge(view: &View, share: &Share, limit: u64, finding: &mut Finding) {
     // The kernel doubles a request, to allow for its own overhead.
     let request = size / 2;
     if let Some((owner, socket)) = share.owner().zip(share.inode()) {
-        finding.fixes.push(Fix {
-            spot: Some(spot),
-            knob: Knob::SocketBuffer { pid: owner.pid, socket },
-            new: Value::Number(size),
-            why: format!(
-                "Enlarge the open socket of {}, so that it needs no restart.",
-                share.subject("")
-            ),
-        });
+        let text = format!(
+            "Enlarge the open socket of {}, so that it needs no restart.",
+            share.subject("")
+        );
+        let fix =
+            view.set(spot, Knob::SocketBuffer { pid: owner.pid, socket }, Value::Number(size));
+        finding.tune_only.push(Advice::new(text, Some(fix)));
     }
     let is_default = chosen.map(|chosen| !chosen).or(default.map(|default| default == limit));
     match (max, is_default, default) {
@@ -189,27 +188,25 @@ fn enlarge(view: &View, share: &Share, limit: u64, finding: &mut Finding) {
                 ),
                 "sysctl",
             );
-            set_on_host(
-                finding,
+            finding.remedy(
                 format!(
                     "Raise {MAX} from {} (host-wide) and restart the program; it must ask for {} bytes or more.",
                     number(max),
                     number(request)
                 ),
-                &[(MAX, Value::Number(request))],
+                view.set_sysctls(view.nowhere(), &[(MAX, Value::Number(request))]),
             );
         }
         (_, Some(true), Some(default)) if default >= size => finding.remedy(
             format!("Restart the program: its socket is older than the present {DEFAULT}."),
             None,
         ),
-        (_, Some(true), Some(_)) => set_on_host(
-            finding,
+        (_, Some(true), Some(_)) => finding.remedy(
             format!(
                 "The socket has the default size. Raise {DEFAULT} (host-wide) to {} bytes and restart the program, or have it set SO_RCVBUF, which {MAX} caps.",
                 number(size)
             ),
-            &[(DEFAULT, Value::Number(size))],
+            view.set_sysctls(view.nowhere(), &[(DEFAULT, Value::Number(size))]),
         ),
         (Some(max), Some(false), _) => finding.remedy(
             format!(
@@ -231,7 +228,7 @@ fn enlarge(view: &View, share: &Share, limit: u64, finding: &mut Finding) {
                 ),
                 None,
             );
-            ask_for_settings(view, view.nowhere(), finding, &format!("{DEFAULT} {MAX}"));
+            ask_for_settings(view, view.nowhere(), finding, &[DEFAULT, MAX]);
         }
     }
 }

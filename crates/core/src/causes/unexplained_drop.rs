@@ -81,13 +81,11 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         }
         for &spot in if counter.is_per_device() { &devices } else { &namespaces } {
             let left = ledger.balance(spot, counter);
-            let Some(change) = counter
-                .change(view, spot)
-                .filter(|_| left > view.skew(ledger.debited(spot, counter)))
-            else {
+            let is_left = left > view.skew(ledger.debited(spot, counter));
+            let Some((label, change)) = is_left.then(|| counter.read(view, spot)).flatten() else {
                 continue;
             };
-            let label = counter.label(view, spot);
+
             ledger.debit(spot, counter, left);
             for (_, overlaps) in AMONG_UNEXPLAINED.iter().filter(|row| row.0 == counter) {
                 ledger.settle(spot, left, overlaps);
@@ -124,19 +122,14 @@ fn is_idle_chatter(view: &View, spot: Spot, counter: Counter) -> bool {
 fn advise(view: &View, spot: Spot, finding: &mut Finding) {
     // The warning about a total has said this already.
     if !view.is_traced() && finding.next_steps.is_empty() {
-        finding.next_step(
-            "Trace the drops on that host, as root, while it happens.",
-            "sudo dropsleuth diagnose".to_owned(),
-        );
+        finding.diagnose_next("Trace the drops on that host, as root, while it happens.");
     }
     if nic::is_hardware(view, spot) {
         let why = "See which of the driver's own counters rises with it.";
         nic::read_driver_counters(view, spot, finding, why);
     } else if view.is_traced() && view.recording.scoped {
-        finding.next_step(
-            "The drop may be traced in a neighbouring namespace: watch them all.",
-            "sudo dropsleuth diagnose".to_owned(),
-        );
+        finding
+            .diagnose_next("The drop may be traced in a neighbouring namespace: watch them all.");
     } else if view.is_traced() {
         finding.next_step("The kernel freed them without its drop tracepoint: compare captures on both sides of this place.", None);
     }

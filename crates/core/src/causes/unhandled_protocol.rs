@@ -71,7 +71,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 "Look at them. If the counter stops while this runs, that is the cause.",
                 view.command(
                     spot,
-                    format!(
+                    command!(
                         "tcpdump -c 10 -eni {} not ip and not ip6 and not arp",
                         view.device_word(spot)
                     ),

@@ -1,7 +1,7 @@
 //! The counters that the ledger keeps accounts for.
 
 use crate::tables::drivers::{self, Meaning};
-use crate::view::{Change, DeviceView, QdiscView, Spot, View};
+use crate::view::{CounterName, Delta, DeviceView, QdiscView, Spot, View};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Counter {
@@ -26,20 +26,20 @@ impl Counter {
         !matches!(self, Counter::Protocol(_) | Counter::Conntrack(_) | Counter::Ovs(_))
     }
 
-    pub fn change<'a>(self, view: &View<'a>, spot: Spot) -> Option<Change<'a>> {
+    pub fn change<'a>(self, view: &View<'a>, spot: Spot) -> Option<Delta<'a>> {
         let drops = |qdisc: &QdiscView<'a>| qdisc.stats.get("drops");
         match self {
             Counter::Protocol(name) => view.namespace(spot).protocols.get(name),
             Counter::Conntrack(name) => view.namespace(spot).conntrack.get(name),
             Counter::Ovs(name) => view.namespace(spot).ovs.get(name),
             Counter::Link(name) => view.device(spot)?.stats.get(name),
-            Counter::Xdp => Change::sum(
+            Counter::Xdp => Delta::sum(
                 drivers::moved(view.device(spot)?, &[Meaning::XdpDrop])
                     .into_iter()
                     .map(|(_, change)| change),
             ),
-            Counter::Qdisc => Change::sum(outermost_qdiscs(view.device(spot)?).filter_map(drops)),
-            Counter::Filters => Change::sum(
+            Counter::Qdisc => Delta::sum(outermost_qdiscs(view.device(spot)?).filter_map(drops)),
+            Counter::Filters => Delta::sum(
                 view.device(spot)?
                     .qdiscs
                     .iter()
@@ -61,17 +61,20 @@ impl Counter {
         }
     }
 
-    pub fn label(self, view: &View, spot: Spot) -> String {
+    pub fn read<'a>(self, view: &View<'a>, spot: Spot) -> Option<(CounterName, Delta<'a>)> {
         let device = view.device_name(spot).unwrap_or_default();
-        match self {
-            Counter::Protocol(name) => name.to_owned(),
-            Counter::Conntrack(name) => format!("conntrack {name}"),
-            Counter::Ovs(name) => format!("Open vSwitch {name}"),
-            Counter::Link(name) => format!("{device} {name}").trim_start().to_owned(),
-            Counter::Xdp => format!("{device} XDP drops").trim_start().to_owned(),
-            Counter::Qdisc => format!("{device} qdisc dropped").trim_start().to_owned(),
-            Counter::Filters => format!("{device} tc filters dropped").trim_start().to_owned(),
-        }
+        let name = match self {
+            Counter::Protocol(name) => {
+                CounterName { is_ipv6: name.starts_with("Ip6"), ..CounterName::new("", name) }
+            }
+            Counter::Conntrack(name) => CounterName::new("conntrack", name),
+            Counter::Ovs(name) => CounterName::new("Open vSwitch", name),
+            Counter::Link(name) => CounterName::new(device, name),
+            Counter::Xdp => CounterName::new(device, "XDP drops"),
+            Counter::Qdisc => CounterName::new(device, "qdisc dropped"),
+            Counter::Filters => CounterName::new(device, "tc filters dropped"),
+        };
+        Some((name, self.change(view, spot)?))
     }
 }
 

@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use crate::model::{DropSite, Example};
+use crate::model::{DropSite, Example, Flow};
+use crate::tables::drivers::Moved;
 use crate::text::{count, list};
-use crate::view::{Change, Course, Evidence, Spot, TracedDrops, View};
+use crate::view::{Course, Evidence, Spot, TracedDrops, View};
 
 pub const TRACE_ORIGIN: &str = "trace: kfree_skb";
 
@@ -16,15 +17,15 @@ pub struct Loss<'a> {
     pub packets: u64,
     /// The part of `packets` that the trace saw.
     pub traced: Vec<TracedDrops<'a>>,
-    /// The counters that moved, by label.
-    pub counters: Vec<(String, Change<'a>)>,
+
+    pub counters: Moved<'a>,
     /// The kernel named the cause, or a counter that counts nothing else moved.
     pub proven: bool,
 }
 
 impl<'a> Loss<'a> {
     /// Packets that a rule counted by itself, from counters for which there are no accounts.
-    pub fn counted(spot: Spot, packets: u64, counters: Vec<(String, Change<'a>)>) -> Self {
+    pub fn counted(spot: Spot, packets: u64, counters: Moved<'a>) -> Self {
         Self { spot, packets, traced: Vec::new(), counters, proven: true }
     }
 
@@ -34,6 +35,12 @@ impl<'a> Loss<'a> {
 
     pub fn examples(&self) -> impl Iterator<Item = &'a Example> {
         self.traced.iter().flat_map(|drops| drops.examples.iter().copied())
+    }
+
+    pub fn flows(&self) -> BTreeMap<Flow, u64> {
+        let mut flows = BTreeMap::new();
+        self.examples().filter_map(|it| it.flow).for_each(|it| *flows.entry(it).or_default() += 1);
+        flows
     }
 
     pub fn destinations(&self) -> BTreeSet<IpAddr> {
@@ -142,6 +149,7 @@ impl<'a> Loss<'a> {
         Loss { spot: only.unwrap_or(self.spot), ..self }
     }
 
+    /// The example flows come last.
     pub fn evidence(&self) -> Vec<Evidence> {
         let origin = self.traced.iter().find_map(|drops| drops.origin).unwrap_or(TRACE_ORIGIN);
         let from_trace = |text: String| Evidence { text, origin: origin.to_owned() };
@@ -157,9 +165,9 @@ impl<'a> Loss<'a> {
             })
             .collect();
         evidence.extend(self.counters.iter().map(|(label, change)| change.evidence(label)));
-        let flows: BTreeSet<_> = self.examples().filter_map(|example| example.flow).collect();
+        let flows = self.flows();
         if !flows.is_empty() {
-            evidence.push(from_trace(format!("for example {}", list(flows.iter().take(2), 2))));
+            evidence.push(from_trace(format!("for example {}", list(flows.keys().take(2), 2))));
         }
         evidence
     }

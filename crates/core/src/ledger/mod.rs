@@ -21,11 +21,8 @@ use crate::tables::Site;
 use crate::view::{Spot, TracedDrops, View};
 
 pub fn warn_of_total(finding: &mut Finding) {
-    finding.next_step(
-        "This is a total since boot, which does not show loss now. Run the same command again after 10 s and \
-         give both outputs, or watch the host.",
-        "sudo dropsleuth diagnose".to_owned(),
-    );
+    finding.diagnose_next("This is a total since boot, which does not show loss now. Run the same command again after 10 s and \
+         give both outputs, or watch the host.");
 }
 
 /// How one cause shows in the trace and in counters.
@@ -55,8 +52,7 @@ pub struct Ledger<'a> {
     dropping: Vec<[Vec<Spot>; 2]>,
     debits: HashMap<(Spot, Counter), u64>,
     findings: Vec<Finding>,
-    /// By the index of the finding.
-    totals: HashMap<usize, Spot>,
+
     notes: Vec<String>,
     set_aside: BTreeMap<&'static str, u64>,
 }
@@ -86,7 +82,7 @@ impl<'a> Ledger<'a> {
             unclaimed,
             debits: HashMap::new(),
             findings: Vec::new(),
-            totals: HashMap::new(),
+
             notes: view.recording.notes.clone(),
             set_aside: BTreeMap::new(),
         };
@@ -173,8 +169,9 @@ impl<'a> Ledger<'a> {
         for &counter in signature.counters.iter().chain(signature.hints) {
             let debit = self.debit(spot, counter, left);
             left -= debit;
-            let change = counter.change(self.view, spot).filter(|_| debit > 0);
-            loss.counters.extend(change.map(|change| (counter.label(self.view, spot), change)));
+            if debit > 0 {
+                loss.counters.extend(counter.read(self.view, spot));
+            }
         }
         (loss.packets > 0).then_some(loss)
     }
@@ -224,12 +221,12 @@ impl<'a> Ledger<'a> {
     pub fn book(&mut self, cause: Cause, loss: &Loss<'a>) -> &mut Finding {
         self.settle(loss.spot, loss.packets, (self.overlaps_of)(cause));
         let confidence = if loss.proven { Confidence::Confirmed } else { Confidence::Likely };
-        if loss.is_total() {
-            self.totals.insert(self.findings.len(), loss.spot);
-        }
+
         let finding = self.remark(cause, confidence, loss.spot);
         finding.packets = Some(loss.packets);
         finding.evidence = loss.evidence();
+        finding.facts.counters = loss.counters.iter().map(|(name, _)| name.clone()).collect();
+        (finding.facts.flows, finding.facts.is_total) = (loss.flows(), loss.is_total());
         if loss.is_total() {
             warn_of_total(finding);
         }
@@ -238,7 +235,9 @@ impl<'a> Ledger<'a> {
 
     /// Opens a finding that counts no packets.
     pub fn remark(&mut self, cause: Cause, confidence: Confidence, spot: Spot) -> &mut Finding {
-        self.add(Finding::new(cause, confidence, None, self.view.place(spot)))
+        let finding = self.add(Finding::new(cause, confidence, None, self.view.place(spot)));
+        finding.facts.spot = Some(spot);
+        finding
     }
 
     /// A remark on the report as a whole.
@@ -296,12 +295,6 @@ impl<'a> Ledger<'a> {
     /// The findings from this index on.
     pub fn since(&mut self, index: usize) -> impl Iterator<Item = &mut Finding> {
         self.findings[index..].iter_mut()
-    }
-
-    /// The findings whose counts are totals of unknown age.
-    pub fn totals(&mut self) -> impl Iterator<Item = (Spot, &mut Finding)> {
-        let findings = self.findings.iter_mut().enumerate();
-        findings.filter_map(|(index, finding)| Some((*self.totals.get(&index)?, finding)))
     }
 
     pub fn has(&self, cause: Cause) -> bool {

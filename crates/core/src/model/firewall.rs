@@ -32,14 +32,33 @@ pub struct DropRule {
     pub text: String,
     /// The command that lists its chain.
     pub listing: String,
-    /// The start of a command that puts a rule at the head of its chain.
-    pub insertion: Option<String>,
+    pub insertion: Option<Insertion>,
     /// The rise of its counter since the reading before. Unset without either.
     pub packets: Option<u64>,
     /// It matches only packets that conntrack found invalid.
     pub only_invalid: bool,
     /// A traced packet that it can have dropped.
     pub example: Option<Flow>,
+}
+
+/// The start of a command that puts a rule at the head of a chain. Recordings hold only its text.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum Insertion {
+    Nft(String),
+    Iptables(String),
+}
+
+impl From<String> for Insertion {
+    fn from(stored: String) -> Self {
+        if stored.starts_with("nft") { Self::Nft(stored) } else { Self::Iptables(stored) }
+    }
+}
+
+impl From<Insertion> for String {
+    fn from((Insertion::Nft(start) | Insertion::Iptables(start)): Insertion) -> Self {
+        start
+    }
 }
 
 /// The rules that could have made the traced drops at one site.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::{Knob, Plan, Step, Value};
+use crate::setting::{Command, set_sysctls};
 use crate::text::shell_word;
 
 #[derive(Debug, Default, Serialize)]
@@ -78,7 +79,7 @@ fn udev_rule(Step { setting, new, .. }: &Step) -> Option<String> {
         Knob::Device(device, knob) if device.chars().all(is_plain) => {
             let action = match knob.sysfs_file() {
                 Some(file) => format!("ATTR{{{file}}}=\"{}\"", new.for_sysfs()),
-                None => format!("RUN+=\"/sbin/{}\"", knob.command(device, new)),
+                None => format!("RUN+=\"/sbin/{}\"", String::from(knob.command(device, new))),
             };
             // A NIC has just been given its name, and a tap was made with it.
             let rule = |key| format!("SUBSYSTEM==\"net\", {key}==\"{device}\", {action}");
@@ -96,12 +97,11 @@ fn is_plain(character: char) -> bool {
 }
 
 fn instead(Step { setting, new, .. }: &Step) -> String {
-    let when_made = |command| format!("have whatever creates it run: {command}");
+    let when_made =
+        |command: Command| format!("have whatever creates it run: {}", String::from(command));
     match &setting.knob {
-        Knob::Sysctl(sysctl) => {
-            when_made(format!("sysctl -w {}={}", sysctl.name, shell_word(&new.to_string())))
-        }
-        Knob::Device(device, knob) => when_made(knob.command(&shell_word(device), new)),
+        Knob::Sysctl(sysctl) => when_made(set_sysctls([(sysctl.name, new)])),
+        Knob::Device(device, knob) => when_made(knob.command(device, new)),
         Knob::SocketBuffer { .. } => {
             format!("have the program ask for {} with SO_RCVBUF", new.number().unwrap_or(0) / 2)
         }

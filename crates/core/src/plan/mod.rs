@@ -15,10 +15,10 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-pub use crate::setting::{Channel, DeviceKnob, Fix, Knob, ProcessId, Setting, Sysctl, Value};
+pub use crate::setting::{Channel, DeviceKnob, Knob, ProcessId, Setting, Sysctl, Value};
 pub use export::{Export, Snippet, export};
 pub use journal::{Entry, Journal, Purpose};
-pub use planner::plan;
+pub use planner::{plan, plan_from_report};
 pub use stored::FileError;
 pub use verify::{Measured, Proof};
 

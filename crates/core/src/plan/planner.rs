@@ -1,118 +1,92 @@
-//! Turns the findings of a recording into a plan.
+//! Turns the findings of a recording or a report into a plan.
 
 use super::layout::Reader;
-use super::{DeviceKnob, Fix, Knob, Plan, Setting, Step, Value, cpus, steering};
+use super::{Knob, Plan, Setting, Step, Value, cpus, steering};
 use crate::model::Recording;
-use crate::plan::Channel;
-use crate::report::{Cause, Finding, Severity};
-use crate::view::{ReaderVerdict, Spot, View};
+use crate::report::{Advice, Cause, Finding, Report, Severity};
+use crate::setting::{Change, Fix};
+use crate::view::{ReaderVerdict, View};
 
 /// With `spread`, every NIC's work is spread over the CPUs, even if nothing calls for it yet.
 pub fn plan(recording: &Recording, ignore: &[Cause], spread: bool) -> Plan {
     let view = View::new(recording);
-    let mut report = crate::diagnose(recording);
-    report.ignore(ignore);
-    report.findings.retain(|finding| finding.severity != Severity::Harmless);
+    let findings = to_act_on(crate::diagnose(recording), ignore);
     let mut plan = Plan { host: recording.host.name.clone(), ..Plan::default() };
     if recording.scoped {
         let spots = view.namespace_spots().filter(|&spot| view.namespace(spot).seen.is_some());
-        let name = |spot| netns_of(&view, spot).map(|name| name.unwrap_or("1".to_owned()));
+        let name = |spot| view.netns(spot).spec().map(|name| name.unwrap_or("1".to_owned()));
         plan.watched = spots.filter_map(name).collect();
     }
     let readers: Vec<Reader> =
-        report.findings.iter().filter_map(|finding| short_of_cpu(&view, finding)).collect();
-    for finding in &report.findings {
-        add_remedies(&mut plan, &view, finding);
+        findings.iter().filter_map(|finding| short_of_cpu(&view, finding)).collect();
+    for finding in &findings {
+        // A remedy that points to this very command would only send the reader in a circle.
+        let remedies = finding.remedies.iter().filter(|remedy| !remedy.is(&Change::Tune));
+        add_remedies(&mut plan, finding, remedies, &|_| None);
     }
     if let Some(machine) = view.machine() {
         cpus::plan(&mut plan, &view, &machine, &readers);
-        steering::plan(&mut plan, &view, &machine, &report.findings, spread);
+        steering::plan(&mut plan, &view, &machine, &findings, spread);
     }
-    let commands: Vec<String> = plan.steps.iter().filter_map(device_command).collect();
-    let is_planned = |command: &String| commands.iter().any(|planned| command.ends_with(planned));
-    plan.manual.retain(|manual| !manual.command.as_ref().is_some_and(is_planned));
     plan
 }
 
-fn device_command(step: &Step) -> Option<String> {
-    let Knob::Device(device, knob) = &step.setting.knob else { return None };
-    Some(knob.command(device, &step.new))
-}
-
-/// How a plan names the spot's namespace; `None` if nothing leads there.
-pub(super) fn netns_of(view: &View, spot: Spot) -> Option<Option<String>> {
-    let namespace = view.namespace(spot).seen?;
-    match namespace.name.clone().or(namespace.path.clone()) {
-        _ if namespace.is_host => Some(None),
-        None if view.is_live() => None,
-        name => Some(name),
-    }
-}
-
-pub(super) fn spot_of(view: &View, finding: &Finding) -> Option<Spot> {
-    let place = &finding.place;
-    let netns = view.namespace_spots().find(|&spot| view.namespace(spot).label == place.netns)?;
-    let mut spots = view.devices_in(netns).map(|(spot, _)| spot);
-    spots.find(|&spot| view.device_name(spot) == place.device.as_deref())
-}
-
-fn add_remedies(plan: &mut Plan, view: &View, finding: &Finding) {
-    let mut done = Vec::new();
-    for fix in &finding.fixes {
-        if let Some(step) = step_for(view, finding.cause, fix) {
-            plan.add(step);
-            done.push(&fix.why);
+/// For the host `here`, where `read` gives the present values that the report lacks.
+pub fn plan_from_report(
+    report: Report,
+    ignore: &[Cause],
+    here: &str,
+    read: &dyn Fn(&Setting) -> Option<Value>,
+) -> Plan {
+    let covered = report.coverage.as_ref().and_then(|coverage| coverage.host.clone());
+    let mut plan = Plan { host: Some(here.to_owned()), ..Plan::default() };
+    for finding in &to_act_on(report, ignore) {
+        match finding.place.host.as_ref().or(covered.as_ref()).filter(|host| *host != here) {
+            None => add_remedies(&mut plan, finding, finding.remedies.iter(), read),
+            Some(host) => finding.remedies.iter().for_each(|Advice { text, command, .. }| {
+                plan.by_hand(finding.cause, format!("On {host}: {text}"), command.clone());
+            }),
         }
     }
-    // A remedy that points to this very command would only send the reader in a circle.
-    let is_circular = |command: &String| command.contains("dropsleuth tune");
-    for remedy in finding.remedies.iter().filter(|remedy| !done.contains(&&remedy.text)) {
-        if !remedy.command.as_ref().is_some_and(is_circular) {
-            plan.by_hand(finding.cause, &remedy.text, remedy.command.clone());
-        }
-    }
+    plan
 }
 
-fn step_for(view: &View, cause: Cause, fix: &Fix) -> Option<Step> {
-    let spot = fix.spot.unwrap_or(view.nowhere());
-    let old = recorded(view, spot, &fix.knob)?;
-    let netns = if fix.knob.is_in_namespace() { netns_of(view, spot)? } else { None };
-    // Remedies only ever raise a limit; somebody else may have raised it further.
-    let new = if fix.new.number() < old.number() { old.clone() } else { fix.new.clone() };
-    let step = Step::new(cause, Setting { netns, knob: fix.knob.clone() }, old, new, &fix.why);
-    Some(Step { optional: matches!(fix.knob, Knob::SocketBuffer { .. }), ..step })
+fn to_act_on(mut report: Report, ignore: &[Cause]) -> Vec<Finding> {
+    report.ignore(ignore);
+    report.findings.retain(|finding| finding.severity != Severity::Harmless);
+    report.findings
 }
 
-/// The value that the recording last saw.
-fn recorded(view: &View, spot: Spot, knob: &Knob) -> Option<Value> {
-    let number = |number: Option<u32>| Some(Value::Number(number?.into()));
-    match knob {
-        Knob::Sysctl(sysctl) => knob.parse(view.sysctl(spot, sysctl.name)?),
-        Knob::SocketBuffer { socket: inode, .. } => {
-            let mut open = view.namespace(spot).sockets.iter().filter(|socket| !socket.closed);
-            open.find(|socket| socket.facts.inode == Some(*inode))?.facts.limit.map(Value::Number)
+fn add_remedies<'f>(
+    plan: &mut Plan,
+    finding: &Finding,
+    remedies: impl Iterator<Item = &'f Advice>,
+    read: &dyn Fn(&Setting) -> Option<Value>,
+) {
+    let cause = finding.cause;
+    let steps = |remedy: &Advice| -> Vec<Step> {
+        let steps = remedy.fix.iter().flat_map(Fix::settings).filter_map(|(setting, wish)| {
+            let old = wish.old.clone().or_else(|| read(&setting))?;
+            // These only ever raise a limit; somebody else may have raised it further.
+            let new = if wish.new.number() < old.number() { &old } else { &wish.new }.clone();
+            let optional = matches!(setting.knob, Knob::SocketBuffer { .. });
+            Some(Step { optional, ..Step::new(cause, setting, old, new, &remedy.text) })
+        });
+        // No plan can name the cause of a newer version.
+        steps.filter(|_| Cause::all().any(|known| known == cause)).collect()
+    };
+    finding.tune_only.iter().flat_map(steps).for_each(|step| plan.add(step));
+    for remedy in remedies {
+        match steps(remedy) {
+            none if none.is_empty() => plan.by_hand(cause, &remedy.text, remedy.command.clone()),
+            steps => steps.into_iter().for_each(|step| plan.add(step)),
         }
-        Knob::Device(_, knob) => {
-            let device = &view.device(spot)?.facts;
-            match knob {
-                DeviceKnob::Txqueuelen => number(device.txqueuelen),
-                DeviceKnob::RxRing => number(device.rings.as_ref()?.rx),
-                DeviceKnob::Channels(Channel::Combined) => {
-                    number(device.channels.as_ref()?.combined)
-                }
-                DeviceKnob::Offload(name) => {
-                    device.offloads.get(name.as_str()).map(|&on| Value::Switch(on))
-                }
-                _ => None,
-            }
-        }
-        _ => None,
     }
 }
 
 /// The reader of a full tap, if better CPUs would help it.
 fn short_of_cpu(view: &View, finding: &Finding) -> Option<Reader> {
-    let spot = spot_of(view, finding).filter(|_| finding.cause == Cause::TAP_QUEUE_FULL)?;
+    let spot = finding.facts.spot.filter(|_| finding.cause == Cause::TAP_QUEUE_FULL)?;
     let task = view.reader(spot)?;
     let competitors = match view.reader_verdict(spot) {
         ReaderVerdict::Starved { competitors, .. } => competitors,

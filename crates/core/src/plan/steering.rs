@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::layout::Cpus;
-use super::planner::{netns_of, spot_of};
+
 use super::{Channel, DeviceKnob, Knob, Plan, Setting, Step, Sysctl, Value};
 use crate::model::{CpuSet, Irq, Machine, Nic};
 use crate::report::{Cause, Finding};
@@ -32,11 +32,11 @@ pub(super) fn plan(
         )
     });
     let overloads: BTreeMap<Spot, Cause> =
-        overloads.filter_map(|finding| Some((spot_of(view, finding)?, finding.cause))).collect();
+        overloads.filter_map(|finding| Some((finding.facts.spot?, finding.cause))).collect();
     let is_guest = machine.is_guest == Some(true);
     for nic in &machine.nics {
         let Some((spot, device)) = find(view, nic) else { continue };
-        let Some(netns) = netns_of(view, spot) else { continue };
+        let Some(netns) = view.netns(spot).spec() else { continue };
         let received = device.stats.or_zero("rx_packets") as f64;
         let is_busy = view.seconds().is_some_and(|s| received / s >= BUSY_PACKETS_PER_SECOND);
         let usual = if is_guest { Cause::TAP_QUEUE_FULL } else { Cause::NIC_RING_OVERFLOW };

@@ -21,9 +21,10 @@ pub(crate) fn diagnose_with(recording: &Recording, rules: &[&Rule]) -> Report {
     for rule in rules {
         (rule.check)(&view, &mut ledger);
     }
-    totals::weigh(&view, &mut ledger);
+
     let (mut findings, notes, set_aside) = ledger.close();
     findings.sort_by_key(|finding| finding.cause);
+    totals::weigh(&view, &mut findings);
     merged::qualify(&view, &mut findings);
     guest::explain(&view, &mut findings);
     known_bugs::annotate(&view, &mut findings);

@@ -30,8 +30,7 @@ pub fn explain(view: &View, findings: &mut Vec<Finding>) {
     for finding in findings.iter_mut().filter(|finding| finding.severity == Severity::Loss) {
         match finding.cause {
             Cause::NIC_RING_OVERFLOW | Cause::SOFTNET_BACKLOG_FULL => {
-                let own =
-                    guest.nics().find(|(_, nic)| finding.place.device.as_ref() == Some(&nic.name));
+                let own = guest.nics().find(|(spot, _)| finding.facts.spot == Some(*spot));
                 let heavy = busiest.filter(|(spot, _)| guest.is_heavy(*spot));
                 explained |=
                     own.or(heavy).is_some_and(|(spot, nic)| guest.steering(spot, nic, finding));
@@ -88,7 +87,7 @@ impl Guest<'_> {
         (strain >= STRAINED_SHARE).then_some(())?;
         let place = self.view.place(spot);
         let mut finding = Finding::new(Cause::TAP_QUEUE_FULL, Confidence::Possible, None, place);
-        finding.severity = Severity::Risk;
+        (finding.severity, finding.facts.spot) = (Severity::Risk, Some(spot));
         finding.summary = format!(
             "This guest is near its limit at {} packets a second on {}: what it does not take in \
              time is dropped on the hypervisor, unseen from here.",
@@ -97,7 +96,7 @@ impl Guest<'_> {
         );
         let text = format!("soft interrupts and steal took {} of CPU {cpu}", percent(strain));
         finding.cite(text, "/proc/stat");
-        finding.next_step("Look for drops on the hypervisor.", "dropsleuth diagnose".to_owned());
+        finding.next_step("Look for drops on the hypervisor.", command!("dropsleuth diagnose"));
         (self.steering(spot, nic, &mut finding) | self.steal(&mut finding)).then_some(finding)
     }
 
@@ -131,9 +130,10 @@ impl Guest<'_> {
             _ if !one_queue => {}
             Some(most) => finding.remedy(
                 "Use the queues that the hypervisor offers.",
-                self.view.command(
+                self.view.set_on_device(
                     spot,
-                    format!("ethtool -L {} combined {}", shell_word(name), cpus.min(most as usize)),
+                    DeviceKnob::Channels(Channel::Combined),
+                    Value::Number(cpus.min(most as usize) as u64),
                 ),
             ),
             None => {
@@ -142,7 +142,7 @@ impl Guest<'_> {
         }
         finding.remedy(
             "Spread the work over the CPUs, with interrupt affinity, RPS and RFS.",
-            TUNE.to_owned(),
+            Change::Tune.on_host(),
         );
         true
     }

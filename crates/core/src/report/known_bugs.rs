@@ -11,13 +11,12 @@ pub fn annotate(view: &View, findings: &mut [Finding]) {
         if affected == Affected::No || affected == Affected::Unknown && !is_named_in_log {
             continue;
         }
-        let commit = known.fix.split(' ').next().unwrap_or_default();
+
         for finding in findings.iter_mut().filter(|finding| {
             finding.severity == Severity::Loss && known.symptoms.contains(&finding.cause)
         }) {
-            let texts = finding.remedies.iter().map(|advice| &advice.text).chain(&finding.notes);
             let is_judged =
-                texts.into_iter().any(|text| text.contains(commit)) || is_ruled_out(known, finding);
+                finding.facts.bug_fix == Some(known.fix) || is_ruled_out(known, finding);
             if !is_judged && known.signs.iter().all(|sign| shows(view, finding, *sign)) {
                 add(view, known, finding);
             }
@@ -35,9 +34,9 @@ fn is_ruled_out(known: &Known, finding: &Finding) -> bool {
 fn shows(view: &View, finding: &Finding, sign: Sign) -> bool {
     let mut devices = view.devices().map(|(_, device)| device);
     match sign {
-        Sign::Kind(kind) => devices.any(|device| {
-            device.is_kind(kind) && finding.place.device.as_ref() == Some(&device.facts.name)
-        }),
+        Sign::Kind(kind) => {
+            finding.facts.spot.and_then(|it| view.device(it)).is_some_and(|it| it.is_kind(kind))
+        }
         Sign::Driver(driver) => {
             devices.any(|device| crate::tables::drivers::driver_of(device) == Some(driver))
         }

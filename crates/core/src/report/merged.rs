@@ -2,7 +2,7 @@
 
 use crate::causes::prelude::*;
 use crate::report::Evidence;
-use crate::view::{Change, DeviceView};
+use crate::view::{Delta, DeviceView};
 
 /// IP counts buffers in these, and the packets that they hold in the next.
 const BUFFERS: &[&str] = &["IpInReceives", "Ip6InReceives"];
@@ -37,9 +37,8 @@ pub fn qualify(view: &View, findings: &mut [Finding]) {
             count(packets, "packet"),
         );
         finding.evidence.push(sign.evidence);
-        let trace = "sudo dropsleuth diagnose";
-        if finding.next_steps.iter().all(|step| step.command.as_deref() != Some(trace)) {
-            finding.next_step("Trace the drops, as root, for the exact number.", trace.to_owned());
+        if !finding.next_steps.iter().any(|step| step.is(&Change::Diagnose)) {
+            finding.diagnose_next("Trace the drops, as root, for the exact number.");
         }
     }
 }
@@ -51,18 +50,16 @@ struct Sign {
 }
 
 fn sign(view: &View, finding: &Finding) -> Option<Sign> {
-    let (place, exposure) = (&finding.place, crate::causes::rule(finding.cause)?.meets_merged);
-    let is_there = |spot: &Spot| view.namespace(*spot).label == place.netns;
-    let is_host_wide = place.netns.is_none() && place.device.is_none();
-    let mut spots = view.namespace_spots().filter(|spot| is_host_wide || is_there(spot));
+    let exposure = crate::causes::rule(finding.cause)?.meets_merged;
+    let place = finding.facts.spot.filter(|&spot| spot != view.nowhere());
+    let device = place.filter(|&spot| view.device_name(spot).is_some());
+    let mut spots = view.namespace_spots().filter(|it| place.is_none_or(|at| at.netns == it.netns));
     spots.find_map(|spot| match exposure {
         Merged::None => None,
         Merged::ReceivedUdp => received(view, spot, true),
         Merged::Received => received(view, spot, false),
         Merged::Any => {
-            let devices = view.devices_in(spot).filter(|(device, _)| {
-                place.device.is_none() || view.device_name(*device) == place.device.as_deref()
-            });
+            let devices = view.devices_in(spot).filter(|(it, _)| device.is_none_or(|at| at == *it));
             let mut devices =
                 devices.flat_map(|(at, device)| [Some(at), device.link, device.master]);
             let on_device = devices.find_map(|at| carried(view.device(at?)?));
@@ -73,8 +70,8 @@ fn sign(view: &View, finding: &Finding) -> Option<Sign> {
     })
 }
 
-fn sum<'a>(view: &View<'a>, spot: Spot, names: &[&str]) -> Option<Change<'a>> {
-    Change::sum(names.iter().filter_map(|name| view.namespace(spot).protocols.get(name)))
+fn sum<'a>(view: &View<'a>, spot: Spot, names: &[&str]) -> Option<Delta<'a>> {
+    Delta::sum(names.iter().filter_map(|name| view.namespace(spot).protocols.get(name)))
 }
 
 fn received(view: &View, spot: Spot, only_udp: bool) -> Option<Sign> {
@@ -84,7 +81,7 @@ fn received(view: &View, spot: Spot, only_udp: bool) -> Option<Sign> {
         .into_iter()
         .filter_map(|(buffers, packets)| sum(view, spot, buffers).zip(sum(view, spot, packets)));
     let (buffers, packets): (Vec<_>, Vec<_>) = pairs.unzip();
-    let (buffers, packets) = (Change::sum(buffers)?.value(), Change::sum(packets)?);
+    let (buffers, packets) = (Delta::sum(buffers)?.value(), Delta::sum(packets)?);
     let value = |names| sum(view, spot, names).map_or(0, |change| change.value());
     // UDP cuts a buffer up for a socket that did not ask for merged ones, and counts each piece.
     let (by_udp, by_tcp) = (value(SEEN_BY_UDP), value(&["TcpInSegs"]));

@@ -11,12 +11,12 @@ const HANDFUL: u64 = 10;
 const FEW: u64 = 1000;
 const FEW_PER_HOUR: f64 = 10.0;
 
-pub fn weigh(view: &View, ledger: &mut Ledger) {
+pub fn weigh(view: &View, findings: &mut [Finding]) {
     let hours = view.recording.host.uptime.map(|seconds| seconds as f64 / 3600.0);
-    for (spot, finding) in ledger.totals() {
-        let Some(packets) = finding.packets.filter(|_| finding.severity == Severity::Loss) else {
-            continue;
-        };
+    for finding in
+        findings.iter_mut().filter(|it| it.facts.is_total && it.severity == Severity::Loss)
+    {
+        let Some((packets, spot)) = finding.packets.zip(finding.facts.spot) else { continue };
         let traffic = finding.out_of.or_else(|| traffic(view, spot, finding.cause));
         let is_under_share =
             |most: f64| traffic.is_some_and(|all| (packets as f64) < all as f64 * most);
@@ -47,7 +47,7 @@ pub fn weigh(view: &View, ledger: &mut Ledger) {
         if finding.severity == Severity::Harmless {
             finding.background = Some("stray packet".to_owned());
             finding.remedies.clear();
-            finding.fixes.clear();
+            finding.tune_only.clear();
         }
     }
 }

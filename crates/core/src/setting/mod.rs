@@ -1,26 +1,20 @@
 //! Everything that dropsleuth can change.
 
+mod at_spot;
+mod change;
+mod command;
+pub(crate) mod fields;
 mod sysctl;
 mod value;
 
 use std::fmt;
 
+pub(crate) use change::set_sysctls;
+pub use change::{Assignment, Change, DeviceChange, Fix, QdiscAt};
+pub use command::{Command, Netns, Word, command};
 pub use sysctl::Sysctl;
 pub use value::Value;
 pub(crate) use value::{Kind, is_word};
-
-use crate::view::Spot;
-
-/// The part of a remedy that a plan can carry out.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Fix {
-    /// Unset for a host-wide setting.
-    pub(crate) spot: Option<Spot>,
-    pub(crate) knob: Knob,
-    pub(crate) new: Value,
-    /// The text of the remedy.
-    pub(crate) why: String,
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Setting {
@@ -206,28 +200,6 @@ impl DeviceKnob {
             DeviceKnob::RpsFlowCount(queue) => Some(format!("queues/rx-{queue}/rps_flow_cnt")),
             DeviceKnob::XpsCpus(queue) => Some(format!("queues/tx-{queue}/xps_cpus")),
             _ => None,
-        }
-    }
-
-    /// The command that sets it. `device` is already quoted.
-    pub fn command(&self, device: &str, value: &Value) -> String {
-        match self {
-            DeviceKnob::Txqueuelen => format!("ip link set dev {device} txqueuelen {value}"),
-            DeviceKnob::RxRing => format!("ethtool -G {device} rx {value}"),
-            DeviceKnob::TxRing => format!("ethtool -G {device} tx {value}"),
-            DeviceKnob::Channels(Channel::Rx) => format!("ethtool -L {device} rx {value}"),
-            DeviceKnob::Channels(Channel::Tx) => format!("ethtool -L {device} tx {value}"),
-            DeviceKnob::Channels(Channel::Combined) => {
-                format!("ethtool -L {device} combined {value}")
-            }
-            DeviceKnob::Offload(feature) if feature == "rx-gro" => {
-                format!("ethtool -K {device} gro {value}")
-            }
-            DeviceKnob::Offload(feature) => format!("ethtool -K {device} {feature} {value}"),
-            DeviceKnob::RpsCpus(_) | DeviceKnob::RpsFlowCount(_) | DeviceKnob::XpsCpus(_) => {
-                let file = self.sysfs_file().unwrap_or_default();
-                format!("echo {} > /sys/class/net/{device}/{file}", value.for_sysfs())
-            }
         }
     }
 }

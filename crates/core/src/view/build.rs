@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 
-use super::change::FirstReading;
+use super::delta::FirstReading;
 use super::{
-    Change, Changes, DeviceView, NamespaceView, NeighbourTableView, QdiscView, SocketView, Spot,
+    Delta, Deltas, DeviceView, NamespaceView, NeighbourTableView, QdiscView, SocketView, Spot,
     TracedDrops, View,
 };
 use crate::model::{
@@ -83,7 +83,7 @@ impl<'a> View<'a> {
                 .softnet
                 .binary_search_by_key(&row.cpu, |(cpu, _)| *cpu)
                 .unwrap_or_else(|index| {
-                    self.softnet.insert(index, (row.cpu, Changes::default()));
+                    self.softnet.insert(index, (row.cpu, Deltas::default()));
                     index
                 });
             self.softnet[index].1.read(&row.stats, first);
@@ -95,7 +95,7 @@ impl<'a> View<'a> {
                 || NeighbourTableView {
                     name: &table.name,
                     peak_entries: None,
-                    stats: Changes::default(),
+                    stats: Deltas::default(),
                 },
             );
             known.peak_entries = known.peak_entries.max(table.entries);
@@ -189,7 +189,7 @@ impl<'a> Builder<'a> {
                     (&known.facts.handle, &known.facts.parent, &known.facts.kind)
                         == (&qdisc.handle, &qdisc.parent, &qdisc.kind)
                 },
-                || QdiscView { facts: qdisc, stats: Changes::default() },
+                || QdiscView { facts: qdisc, stats: Deltas::default() },
             );
             known.facts = qdisc;
             known.stats.read(&qdisc.stats, first_of_qdisc);
@@ -210,7 +210,7 @@ impl<'a> Builder<'a> {
         view.closed = self.live && !is_last;
         match (&mut view.drops, socket.drops) {
             (Some(change), Some(drops)) => change.advance(drops, &socket.origin),
-            (None, Some(drops)) => view.drops = Some(Change::begin(drops, &socket.origin, first)),
+            (None, Some(drops)) => view.drops = Some(Delta::begin(drops, &socket.origin, first)),
             (_, None) => {}
         }
     }

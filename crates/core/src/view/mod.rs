@@ -1,8 +1,8 @@
 //! A recording as rules see it: what changed over the window, and how things are connected.
 
 mod build;
-mod change;
 mod contention;
+mod delta;
 mod machine;
 mod place;
 mod reader;
@@ -11,8 +11,8 @@ mod topology;
 use std::net::IpAddr;
 use std::ops::Deref;
 
-pub use change::{Amount, Change, Changes, Evidence};
 pub use contention::Competitor;
+pub use delta::{Amount, CounterName, Delta, Deltas, Evidence};
 pub use place::{Direction, Place};
 pub use reader::ReaderVerdict;
 pub use topology::{Course, Stage};
@@ -27,7 +27,7 @@ pub struct View<'a> {
     pub recording: &'a Recording,
     /// The last is the stand-in for traced drops whose namespace is not known.
     pub namespaces: Vec<NamespaceView<'a>>,
-    pub softnet: Vec<(u32, Changes<'a>)>,
+    pub softnet: Vec<(u32, Deltas<'a>)>,
     pub neighbour_tables: Vec<NeighbourTableView<'a>>,
     pub drops: Vec<TracedDrops<'a>>,
     pub log: Vec<&'a LogLine>,
@@ -42,9 +42,9 @@ pub struct NamespaceView<'a> {
     pub label: Option<String>,
     pub container: Option<&'a str>,
     pub devices: Vec<DeviceView<'a>>,
-    counters: NamespaceGroups<Changes<'a>>,
+    counters: NamespaceGroups<Deltas<'a>>,
     pub sockets: Vec<SocketView<'a>>,
-    pub conntrack: Changes<'a>,
+    pub conntrack: Deltas<'a>,
     pub peak_conntrack_entries: Option<u64>,
     /// The latest that was taken.
     pub census: Option<&'a Census>,
@@ -56,7 +56,7 @@ pub struct NamespaceView<'a> {
 pub struct DeviceView<'a> {
     /// The latest known value of each fact. Its counters and qdiscs are empty: see below.
     pub facts: Device,
-    counters: DeviceGroups<Changes<'a>>,
+    counters: DeviceGroups<Deltas<'a>>,
     pub qdiscs: Vec<QdiscView<'a>>,
     pub master: Option<Spot>,
     /// The veth peer, or the device below.
@@ -68,14 +68,14 @@ pub struct DeviceView<'a> {
 #[derive(Debug)]
 pub struct QdiscView<'a> {
     pub facts: &'a Qdisc,
-    pub stats: Changes<'a>,
+    pub stats: Deltas<'a>,
 }
 
 #[derive(Debug, Clone)]
 pub struct SocketView<'a> {
     /// With the fullest queue that was seen.
     pub facts: Socket,
-    pub drops: Option<Change<'a>>,
+    pub drops: Option<Delta<'a>>,
     /// The last snapshot no longer had it.
     pub closed: bool,
 }
@@ -84,7 +84,7 @@ pub struct SocketView<'a> {
 pub struct NeighbourTableView<'a> {
     pub name: &'a str,
     pub peak_entries: Option<u64>,
-    pub stats: Changes<'a>,
+    pub stats: Deltas<'a>,
 }
 
 /// All drops at one site over the window.
@@ -219,7 +219,7 @@ impl DeviceView<'_> {
 }
 
 impl<'a> Deref for NamespaceView<'a> {
-    type Target = NamespaceGroups<Changes<'a>>;
+    type Target = NamespaceGroups<Deltas<'a>>;
 
     fn deref(&self) -> &Self::Target {
         &self.counters
@@ -227,7 +227,7 @@ impl<'a> Deref for NamespaceView<'a> {
 }
 
 impl<'a> Deref for DeviceView<'a> {
-    type Target = DeviceGroups<Changes<'a>>;
+    type Target = DeviceGroups<Deltas<'a>>;
 
     fn deref(&self) -> &Self::Target {
         &self.counters

@@ -1,10 +1,9 @@
-//! How a spot is named in findings, and how a command reaches it.
+//! How a spot is named in findings.
 
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{Spot, View};
-use crate::text::shell_word;
 
 #[skip_serializing_none]
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -61,18 +60,7 @@ impl View<'_> {
     }
 
     /// The device as an argument of a command.
-    pub fn device_word(&self, spot: Spot) -> String {
-        self.device_name(spot).map_or("DEVICE".to_owned(), shell_word)
-    }
-
-    /// `command`, made to run in the spot's namespace.
-    pub fn command(&self, spot: Spot, command: impl AsRef<str>) -> String {
-        let command = command.as_ref();
-        let namespace = self.namespace(spot).seen.filter(|namespace| !namespace.is_host);
-        match namespace.map(|namespace| (&namespace.name, &namespace.path)) {
-            Some((Some(name), _)) => format!("ip netns exec {} {command}", shell_word(name)),
-            Some((None, Some(path))) => format!("nsenter --net={} {command}", shell_word(path)),
-            _ => command.to_owned(),
-        }
+    pub fn device_word(&self, spot: Spot) -> &str {
+        self.device_name(spot).unwrap_or("DEVICE")
     }
 }

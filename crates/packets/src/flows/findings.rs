@@ -1,7 +1,8 @@
 //! The verdicts that one capture allows.
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
-use dropsleuth_core::text::{count, in_netns, list, number, shell_word};
+use dropsleuth_core::setting::{Change, Fix, Netns, Value, command};
+use dropsleuth_core::text::{count, list, number};
 
 use super::totals::{Example, Symptom, Totals};
 use crate::analysis::Source;
@@ -95,7 +96,7 @@ impl Writer<'_> {
     fn narrow_down(&self, finding: &mut Finding, towards: std::net::IpAddr) {
         finding.next_step(
             format!("Capture here and nearer {towards} at the same time, and compare the two."),
-            format!("dropsleuth pcap {} OTHER.pcap", shell_word(&self.source.file)),
+            command!("dropsleuth pcap {} OTHER.pcap", self.source.file),
         );
     }
 
@@ -169,7 +170,7 @@ impl Writer<'_> {
         finding.next_step(
             "Check each stateful firewall or NAT on the way back for a full connection table \
              (conntrack-table-full), and for a return route that differs.",
-            "dropsleuth conntrack show".to_owned(),
+            command!("dropsleuth conntrack show"),
         );
         Some(finding)
     }
@@ -201,7 +202,7 @@ impl Writer<'_> {
 
     fn on_the_server(&self, finding: &mut Finding, server: std::net::IpAddr) {
         let text = format!("See whether {server} drops them itself; run this there.");
-        finding.next_step(text, "dropsleuth diagnose".to_owned());
+        finding.next_step(text, command!("dropsleuth diagnose"));
     }
 
     fn black_hole(&self) -> Option<Finding> {
@@ -227,15 +228,16 @@ impl Writer<'_> {
             finding
                 .cite(format!("frame {frame} is ICMP naming an MTU of {mtu}"), &self.source.file);
         }
-        let (sender, netns) = (worst.flow.source(), self.source.netns.as_deref());
+        let (sender, netns) = (worst.flow.source(), Netns::given(self.source.netns.as_deref()));
         if is_shown {
+            let probing = ("net.ipv4.tcp_mtu_probing".to_owned(), Value::Number(1));
             finding.remedy(
                 format!(
                     "Lower the MTU of {sender} to the path's, or let ICMP \"too big\" messages reach \
                      it. Until then it can probe for the size itself, at the cost of a stall per \
                      flow; run this there."
                 ),
-                in_netns(netns, "sysctl -w net.ipv4.tcp_mtu_probing=1"),
+                Fix { netns: netns.clone(), change: Change::Sysctls(vec![probing]) },
             );
         } else {
             finding.confidence = Confidence::Possible;
@@ -243,7 +245,7 @@ impl Writer<'_> {
         }
         finding.next_step(
             format!("Find the hop with the smaller MTU, from {sender}."),
-            in_netns(netns, &format!("tracepath -n {}", worst.flow.destination())),
+            netns.run(command!("tracepath -n {}", worst.flow.destination())),
         );
         Some(finding)
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place};
+use dropsleuth_core::setting::command;
 use dropsleuth_core::text::{count, list};
 use serde::Serialize;
 
@@ -157,7 +158,7 @@ impl Halo {
         finding.cite(format!("sent again: {}", list(senders, 6)), "probe: TCP_INFO of every rank");
         finding.next_step(
             "Find the node or link that loses them.",
-            "dropsleuth probe mesh --peers FILE".to_owned(),
+            command!("dropsleuth probe mesh --peers FILE"),
         );
         (self.stalls > 0).then_some(finding)
     }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Report, Unchecked};
-use dropsleuth_core::text::{count, list, number, share, shell_word};
+use dropsleuth_core::setting::command;
+use dropsleuth_core::text::{count, list, number, share};
 
 use super::scope::Layout;
 use super::{Cell, Fault, Mesh, infer};
@@ -157,25 +158,22 @@ impl Mesh {
 
     fn advise(&self, finding: &mut Finding, hit: &[Class], path: &Cell) {
         let (from, to) = (&self.peers[path.from].name, self.peers[path.to].address);
-        let address = shell_word(&to.to_string());
+
         let (hint, probe) = match hit.first() {
             Some(Class::Burst) => (
                 "Single packets pass, so suspect an offload that merges segments (GRO, LRO, TSO), or a very short queue. ",
-                format!("bulk {address} --direction up"),
+                command!("bulk {} --direction up", to),
             ),
             Some(Class::Full) => {
-                ("Small packets pass, so suspect an MTU. ", format!("udp {address} --sweep-size"))
+                ("Small packets pass, so suspect an MTU. ", command!("udp {} --sweep-size", to))
             }
-            _ => ("", format!("udp {address}")),
+            _ => ("", command!("udp {}", to)),
         };
         finding.next_step(
             format!("{hint}Look closer from {from}."),
-            format!("dropsleuth probe {probe}"),
+            command!("dropsleuth probe {}", probe),
         );
-        finding.next_step(
-            "Meanwhile, watch the gateways on that way.",
-            "sudo dropsleuth diagnose".to_owned(),
-        );
+        finding.diagnose_next("Meanwhile, watch the gateways on that way.");
     }
 
     /// Live peers that cannot connect to each other, unless a known fault lies between them.

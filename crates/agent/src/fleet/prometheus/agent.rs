@@ -1,7 +1,8 @@
 //! Findings from the agent's series. Its rules have run already; the evidence stays on the host.
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place};
-use dropsleuth_core::text::{count, number, shell_word};
+use dropsleuth_core::setting::command;
+use dropsleuth_core::text::{count, number};
 
 use super::counters::Counter;
 use crate::fleet::Window;
@@ -34,10 +35,7 @@ pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -
     let [since, until] = [window.since, window.until + SECOND].map(time::rfc3339);
     finding.next_step(
         "Get the evidence, and the fix for this very place, from the agent.",
-        format!(
-            "dropsleuth history --agent {} --since {since} --until {until}",
-            shell_word(address)
-        ),
+        command!("dropsleuth history --agent {} --since {} --until {}", address, since, until),
     );
     finding
 }

@@ -4,7 +4,8 @@ use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_core::bisect::offloads::{self, Offload};
 use dropsleuth_core::bisect::search::{Conclusion, Set, search};
 use dropsleuth_core::plan::{DeviceKnob, Setting};
-use dropsleuth_core::text::{count, in_netns, list, shell_word};
+use dropsleuth_core::setting::{self, Netns};
+use dropsleuth_core::text::{count, list};
 use dropsleuth_linux::apply::{self, Device};
 use serde_json::{Value, json};
 
@@ -174,8 +175,9 @@ impl Found {
             let verb = if set.len() == 1 { "breaks the path" } else { "break the path together" };
             let offload = &self.offloads[*set.last()?];
             let DeviceArg { netns, device } = &self.at[offload.device];
-            let cure = format!("ethtool -K {} {} off", shell_word(device), offload.name);
-            let cure = in_netns(netns.as_deref(), &cure);
+            let knob = setting::DeviceKnob::Offload(offload.name.to_string());
+            let off = knob.command(device, &setting::Value::Switch(false));
+            let cure = Netns::given(netns.as_deref()).run(off).into();
             Some((format!("{names} {verb}."), cure))
         })
     }

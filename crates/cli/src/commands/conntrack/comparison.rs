@@ -5,6 +5,7 @@ use dropsleuth_conntrack::nat::Allocator;
 use dropsleuth_conntrack::seconds;
 use dropsleuth_conntrack::sim::{Outcome, Policy, Remedies, Setup};
 use dropsleuth_core::report::{Advice, SCHEMA};
+use dropsleuth_core::setting::{self, Change};
 use dropsleuth_core::text::{count, number, share};
 use serde_json::{Value, json};
 
@@ -163,20 +164,23 @@ impl Comparison {
         let worst = self.trials.iter().filter(is_linux).max_by_key(|trial| trial.outcome.lost());
         let trial = worst.unwrap_or(&self.trials[0]);
         let (Some(found), setup) = (trial.remedies, &trial.setup) else { return Vec::new() };
-        let setting = |text: String, command| Advice { text, command };
-        let sysctl = |name: &str, value: u64| format!(" net.netfilter.nf_conntrack_{name}={value}");
+        let set = |values| Some(Change::Sysctls(values).on_host());
+        let sysctl = |name: &str, value| {
+            (format!("net.netfilter.nf_conntrack_{name}"), setting::Value::Number(value))
+        };
         let table = found.smallest_table.map(|size| {
-            let values = sysctl("max", size) + &sysctl("buckets", setup.buckets.unwrap_or(size));
+            let values =
+                vec![sysctl("max", size), sysctl("buckets", setup.buckets.unwrap_or(size))];
             let text = format!(
                 "Size the table as {} needs. This is the least, so add a margin.",
                 trial.name()
             );
-            setting(text, Some(format!("sysctl -w{values}")))
+            Advice::new(text, set(values))
         });
         let hold =
             found.longest_hold_s.filter(|&hold| (hold as f64) < seconds(setup.hold)).map(|hold| {
-                let command = format!("sysctl -w{}", sysctl("tcp_timeout_time_wait", hold));
-                setting(format!("Keep closed connections for {hold} s."), Some(command))
+                let fix = set(vec![sysctl("tcp_timeout_time_wait", hold)]);
+                Advice::new(format!("Keep closed connections for {hold} s."), fix)
             });
         let addresses = found.fewest_addresses.zip(setup.nat.as_ref());
         let addresses = addresses.filter(|(needed, nat)| *needed > nat.addresses).map(|(needed, _)| {
@@ -184,7 +188,7 @@ impl Comparison {
                 "Give the NAT rule a range of {needed} addresses (`snat to FIRST-LAST`). Linux spreads \
                  clients over them by hash, so with few clients try other values of --seed."
             );
-            setting(text, None)
+            Advice::new(text, None)
         });
         [table, hold, addresses].into_iter().flatten().collect()
     }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod export;
+mod from_report;
 mod plan;
 mod show;
 mod timer;

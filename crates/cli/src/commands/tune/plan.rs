@@ -1,7 +1,8 @@
 //! `dropsleuth tune plan`.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,11 +12,12 @@ use dropsleuth_core::text::{count, shell_word};
 use dropsleuth_core::{format, plan};
 use dropsleuth_linux::watch::Watch;
 
+use super::from_report;
 use super::show::Steps;
 use crate::changing::CommonArgs;
 use crate::commands::diagnose::ScopeArgs;
 use crate::files::{self, Kind};
-use crate::output::Status;
+use crate::output::{LARGEST_REPORT_MIB, Status};
 use crate::window::{Window, WindowArgs};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
@@ -26,8 +28,8 @@ const DEFAULT_DURATION: Duration = Duration::from_secs(10);
     sudo dropsleuth tune plan --out plan.json          watch for 10 s first\n  \
     dropsleuth tune plan --from outage.drops --out plan.json")]
 pub struct Args {
-    /// Plan from a file written by `diagnose --save`, instead of watching now
-    #[arg(long, value_name = "RECORDING")]
+    /// Plan from a file written by `diagnose --save` or a report from `--json`, instead of watching now
+    #[arg(long, value_name = "FILE")]
     #[arg(conflicts_with_all = ["duration", "command", "netns", "no_trace"])]
     from: Option<PathBuf>,
 
@@ -52,14 +54,12 @@ pub struct Args {
 
 pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
     files::check(args.out.as_deref(), Kind::Plan)?;
-    let recording = match &args.from {
+    let plan = match &args.from {
         Some(path) => {
-            let read = || anyhow::Ok(format::read(File::open(path)?)?);
-            read().with_context(|| format!("cannot read {}", path.display()))?
+            from_file(path, &args).with_context(|| format!("cannot read {}", path.display()))?
         }
-        None => watch(&args, common.json)?,
+        None => plan::plan(&watch(&args, common.json)?, &args.ignore, args.spread),
     };
-    let plan = plan::plan(&recording, &args.ignore, args.spread);
     if let Some(path) = &args.out {
         files::write_whole(path, Kind::Plan, |out| Ok(out.write_all(plan.to_text().as_bytes())?))?;
     }
@@ -75,6 +75,15 @@ pub fn run(args: Args, common: &CommonArgs) -> Result<Status> {
         None => format!("{steps}; nothing has changed. Save them with --out PLAN."),
     };
     common.emit(&format!("A plan of {steps}"), &Steps::planned(&plan, closing))
+}
+
+fn from_file(path: &Path, args: &Args) -> Result<plan::Plan> {
+    let mut file = BufReader::new(File::open(path)?);
+    if format::is_recording(file.fill_buf()?) {
+        return Ok(plan::plan(&format::read(file)?, &args.ignore, args.spread));
+    }
+    ensure!(!args.spread, "--spread needs a recording, and this is none");
+    from_report::plan(&dropsleuth_input::text_of(file, path, LARGEST_REPORT_MIB)?, &args.ignore)
 }
 
 fn watch(args: &Args, json: bool) -> Result<Recording> {

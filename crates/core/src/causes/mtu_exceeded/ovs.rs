@@ -136,15 +136,15 @@ fn describe(view: &View, spot: Spot, ports: &[Port], finding: &mut Finding) {
     }
     let known = ports.iter().filter(|port| ports.len() == 1 || !port.lines.is_empty());
     for Port { name, spot: at, largest, .. } in known.take(3) {
-        let command = format!("ip link set dev {} mtu {largest}", shell_word(name));
+        let change = Change::Device(name.to_string(), DeviceChange::Mtu(*largest));
         finding.remedy(
             format!("Raise the MTU of {name} if its network allows it (mtu_request in Open vSwitch's database makes that last), or lower the sender's."),
-            view.command(at.unwrap_or(spot), command),
+            view.fix(at.unwrap_or(spot), change),
         );
     }
     if finding.remedies.is_empty() {
         finding.remedy("Give the switch's ports the same MTU, or lower the sender's.", None);
-        finding.next_step("The kernel's log names the port.", "dmesg | grep over-mtu".to_owned());
+        finding.next_step("The kernel's log names the port.", command!("dmesg | grep over-mtu"));
     }
 }
 

@@ -45,7 +45,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
         finding.cite(figures(test), test.origin.as_ref());
         finding
     };
-    let (tool, target) = (&test.tool, test.target.as_deref().map_or("HOST".to_owned(), shell_word));
+    let (tool, target) = (&test.tool, test.target.as_deref().unwrap_or("HOST"));
     let is_large_ping =
         test.size.is_some_and(|size| size > SMALL_PING) && lost.is_some() && lost == test.sent;
     let mut finding = match (&test.refusal, lost) {
@@ -57,7 +57,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
             );
             finding.remedy(
                 "Mend it on the host that sent this error; its own diagnosis gives the details.",
-                "sudo dropsleuth diagnose".to_owned(),
+                Change::Diagnose.on_host(),
             );
             return Some(finding);
         }
@@ -67,7 +67,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
             finding.remedy("Lower the sender's MTU to what the path carries, less any tunnel headers, or clamp the TCP MSS.", None);
             finding.next_step(
                 "Find the largest size that passes, going down from the sender's MTU less 28.",
-                format!("ping -M do -c 3 -s 1472 {target}"),
+                command!("ping -M do -c 3 -s 1472 {}", target),
             );
             finding.note("A broken segmentation offload looks the same; if full-size pings pass, turn TSO and GSO off and try again.");
             return Some(finding);
@@ -79,7 +79,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
             let mut finding = open(Cause::PATH_LOSS, Confidence::Possible, summary);
             finding.next_step(
                 "If small pings pass and full-size ones do not, it is the MTU. Give both outputs.",
-                format!("ping -c 3 {target}; ping -M do -c 3 -s 1472 {target}"),
+                command!("ping -c 3 {0}; ping -M do -c 3 -s 1472 {0}", target),
             );
             finding
         }
@@ -98,7 +98,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
         _ if has_collapsed(test) => {
             let summary = "TCP crawls: its window stays at a few segments and much is sent again. Single segments pass while bursts die, as when GRO merges tunnel packets on the way; a policer or heavy random loss can look the same.";
             let mut finding = open(Cause::PATH_LOSS, Confidence::Likely, summary.to_owned());
-            finding.next_step("If the path has a tunnel, turn GRO off on the nodes that forward it, and test again (tunnel-gro-merge).", "ethtool -K DEVICE gro off".to_owned());
+            finding.next_step("If the path has a tunnel, turn GRO off on the nodes that forward it, and test again (tunnel-gro-merge).", command!("ethtool -K DEVICE gro off"));
             finding
         }
         _ => {
@@ -112,7 +112,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
                 finding.severity = Severity::Risk;
                 finding.next_step(
                     "See whether TCP retransmits during the test.",
-                    "nstat TcpRetransSegs TcpExtTCPLossProbes".to_owned(),
+                    command!("nstat TcpRetransSegs TcpExtTCPLossProbes"),
                 );
                 return (has_stalled && test.retransmits.is_none()).then_some(finding);
             };
@@ -135,11 +135,11 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
     };
     finding.next_step(
         "Watch both ends, and the hosts between them, while the test runs.",
-        "sudo dropsleuth diagnose --duration 30s".to_owned(),
+        command!("sudo dropsleuth diagnose --duration 30s"),
     );
     finding.next_step(
         "Or capture at several points, and compare.",
-        "dropsleuth pcap sender.pcap middle.pcap receiver.pcap".to_owned(),
+        command!("dropsleuth pcap sender.pcap middle.pcap receiver.pcap"),
     );
     Some(finding)
 }

@@ -209,8 +209,7 @@ fn from_counters<'l, 'a>(
 }
 
 fn look_at_other_end(finding: &mut Finding, end: &str) {
-    finding.next_step(
-        format!("Look for the drop at {end}, and then on the hosts in between: run this there."),
-        "sudo dropsleuth diagnose".to_owned(),
-    );
+    finding.diagnose_next(format!(
+        "Look for the drop at {end}, and then on the hosts in between: run this there."
+    ));
 }

@@ -1,7 +1,8 @@
-//! Which of a qdisc's limits was hit, and the command that lifts that one.
+//! Which of a qdisc's limits was hit, and the change that lifts that one.
 
 use crate::causes::prelude::*;
 use crate::ledger::holds_filters;
+use crate::setting::{Fix, QdiscAt};
 use crate::view::{DeviceView, QdiscView};
 
 const SHAPERS: &[&str] = &["tbf", "htb", "hfsc"];
@@ -52,7 +53,8 @@ pub fn ask_for_figures(view: &View, spot: Spot, finding: &mut Finding) {
     finding.remedy("Raise the limit that the queue hits, or pace the sender.", None);
     finding.next_step(
         "See the queue's limits, and which of its counters rises.",
-        for_device(view, spot, |device| format!("tc -s qdisc show dev {device}")),
+        view.device_name(spot)
+            .map(|it| view.command(spot, command!("tc -s qdisc show dev {}", it))),
     );
 }
 
@@ -144,7 +146,7 @@ impl Queue<'_> {
         if too_early > per_flow.max(full) {
             finding.remedy(
                 "Mend the sender's clock for SO_TXTIME, or let fq send such packets at its horizon.",
-                self.change("horizon_cap"),
+                self.change(vec![("horizon_cap", None)]),
             );
             return Some("their time to be sent lay beyond its horizon".to_owned());
         }
@@ -173,19 +175,15 @@ impl Queue<'_> {
             finding.remedy("Lengthen the queue (txqueuelen). A full queue adds delay.", None);
             finding.next_step(
                 "Add its length (qlen) to the input, to get the value to set.",
-                for_device(self.view, self.spot, |device| format!("ip link show dev {device}")),
+                show_link(self.view, self.spot),
             );
             return Some("it was full".to_owned());
         };
         let longer = self.longer(now);
         let text = format!("Lengthen the queue to {longer} packets. A full queue adds delay.");
-        set_on_device(
-            self.view,
-            self.spot,
-            finding,
-            text,
-            (DeviceKnob::Txqueuelen, Value::Number(longer)),
-        );
+        let fix = self.view.set_on_device(self.spot, DeviceKnob::Txqueuelen, Value::Number(longer));
+        finding.remedy(text, fix);
+        finding.facts.limit = Some(now);
         Some(format!("it was full at {}", count(now, "packet")))
     }
 
@@ -238,52 +236,39 @@ impl Queue<'_> {
         let (_, _, why) = raised.into_iter().next()?;
         let names =
             list(settings.iter().map(|(name, new)| format!("{name} to {}", number(*new))), 2);
-        let words: Vec<_> = settings.iter().map(|(name, new)| format!("{name} {new}")).collect();
+
         finding.remedy(
             format!("Raise its {names}, or pace the sender. A full queue adds delay."),
-            self.change(&words.join(" ")),
+            self.change(settings.into_iter().map(|(name, new)| (name, Some(new))).collect()),
         );
         Some(why)
     }
 
-    fn position(&self) -> String {
-        let parent = self.qdisc.facts.parent.as_deref();
-        parent.map_or("root".to_owned(), |parent| format!("parent {}", shell_word(parent)))
-    }
-
-    fn tc(&self, verb: &str, rest: &str) -> Option<String> {
-        for_device(self.view, self.spot, |device| format!("tc qdisc {verb} dev {device} {rest}"))
-    }
-
     /// The kernel's default has no handle, and cannot be deleted.
-    fn removal(&self) -> Option<String> {
-        self.tc("del", &self.position()).filter(|_| !major(&self.qdisc.facts.handle).is_empty())
+    fn removal(&self) -> Option<Fix> {
+        let change = DeviceChange::RemoveQdisc { parent: self.qdisc.facts.parent.clone() };
+        self.view
+            .fix_device(self.spot, change)
+            .filter(|_| !major(&self.qdisc.facts.handle).is_empty())
     }
 
     /// Under mq the next flow may take any queue, so all are changed.
-    fn change(&self, settings: &str) -> Option<String> {
+    fn change(&self, options: Vec<(&'static str, Option<u64>)>) -> Option<Fix> {
         let (facts, device) = (self.qdisc.facts, self.view.device(self.spot)?);
-        let qdisc = format!("{} {settings}", shell_word(&facts.kind));
+
         let is_under_mq =
             parent_of(device, self.qdisc).is_some_and(|it| it.facts.kind.starts_with("mq"));
         let root = facts.parent.as_deref().map(major).filter(|root| root.is_empty() || is_under_mq);
-        let Some(root) = root else {
-            return self.tc("replace", &format!("{} {qdisc}", self.position()));
-        };
-        let alike = queues(device).filter(|other| other.facts.kind == facts.kind);
-        let places = alike.filter_map(|other| other.facts.parent.as_deref()?.split_once(':'));
-        let mut minors: Vec<_> = places
-            .filter(|(of, _)| major(of) == root)
-            .map(|(_, minor)| shell_word(minor))
-            .collect();
-        minors.sort_by_key(|minor| (minor.len(), minor.clone()));
-        // tc cannot reach the children of a root whose handle is 0, as the kernel's default is.
-        let (prepare, root) = match root {
-            "" => (self.tc("replace", "root handle 1: mq")? + " && ", "1".to_owned()),
-            root => (String::new(), shell_word(root)),
-        };
-        let each = self.tc("replace", &format!("parent {root}:$queue {qdisc}"))?;
-        Some(format!("{prepare}for queue in {}; do {each}; done", minors.join(" ")))
+        let at = root.map_or(QdiscAt::Parent(facts.parent.clone()), |root| {
+            let alike = queues(device).filter(|other| other.facts.kind == facts.kind);
+            let places = alike.filter_map(|other| other.facts.parent.as_deref()?.split_once(':'));
+            let mut queues: Vec<_> =
+                places.filter(|(of, _)| major(of) == root).map(|it| it.1.to_owned()).collect();
+            queues.sort_by_key(|minor| (minor.len(), minor.clone()));
+            QdiscAt::Queues { handle: (!root.is_empty()).then(|| root.to_owned()), queues }
+        });
+        let kind = facts.kind.clone();
+        self.view.fix_device(self.spot, DeviceChange::ReplaceQdisc { at, kind, options })
     }
 }
 

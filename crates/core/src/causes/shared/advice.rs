@@ -2,8 +2,8 @@
 
 use crate::causes::prelude::*;
 use crate::model::{ETHERTYPE_IPV6, LogLine, Process};
-use crate::setting::{Fix, Knob, Sysctl};
-use crate::view::Change;
+
+use crate::view::Delta;
 
 /// The most that a sysctl of the kernel's type `int` takes.
 pub const LARGEST_SETTING: u64 = i32::MAX as u64;
@@ -19,21 +19,21 @@ pub fn raise(
 ) {
     let Some(now) = view.sysctl_number(spot, setting) else {
         finding.remedy(format!("Raise {setting}, which is host-wide."), None);
-        return ask_for_settings(view, view.nowhere(), finding, setting);
+        return ask_for_settings(view, view.nowhere(), finding, &[setting]);
     };
     let (to, cost) = larger(now);
     let to = to.min(LARGEST_SETTING);
     if to > now {
         let text = format!("Raise {setting} from {} to {}. {cost}", number(now), number(to));
-        set_on_host(finding, text, &[(setting, Value::Number(to))]);
+        finding.remedy(text, view.set_sysctls(view.nowhere(), &[(setting, Value::Number(to))]));
     }
 }
 
 /// Stands in for a command: a value chosen without the present one may change nothing, or lower it.
-pub fn ask_for_settings(view: &View, spot: Spot, finding: &mut Finding, names: &str) {
+pub fn ask_for_settings(view: &View, spot: Spot, finding: &mut Finding, names: &[&str]) {
     finding.next_step(
         "Add the present setting to the input, to get the value to set.",
-        view.command(spot, format!("sysctl {names}")),
+        view.command(spot, command!("sysctl {}", Command::words(names))),
     );
 }
 
@@ -50,75 +50,18 @@ pub fn raise_memory(view: &View, finding: &mut Finding, setting: &str, level: &s
     );
     let Some(now) = triple(view, view.nowhere(), setting) else {
         finding.remedy(text, None);
-        return ask_for_settings(view, view.nowhere(), finding, setting);
+        return ask_for_settings(view, view.nowhere(), finding, &[setting]);
     };
     let used = view.peak_level(level).unwrap_or(0);
     let factor = used.div_ceil(now[1].max(1)).max(1).saturating_mul(2);
     let larger = now.map(|pages| pages.saturating_mul(factor));
-    set_on_host(finding, text, &[(setting, Value::Triple(larger))]);
+    finding.remedy(text, view.set_sysctls(view.nowhere(), &[(setting, Value::Triple(larger))]));
 }
 
-/// A command for the spot's device, which `write` gets quoted; none if the input names no device.
-pub fn for_device(view: &View, spot: Spot, write: impl FnOnce(&str) -> String) -> Option<String> {
-    view.device_name(spot).map(|name| view.command(spot, write(&shell_word(name))))
+/// Asks for a device's `txqueuelen`, if the input names the device.
+pub fn show_link(view: &View, spot: Spot) -> Option<Command> {
+    Some(view.command(spot, command!("ip link show dev {}", view.device_name(spot)?)))
 }
-
-/// The remedy of setting host-wide sysctls, both as a command and for `tune`.
-pub fn set_on_host(finding: &mut Finding, text: impl Into<String>, values: &[(&str, Value)]) {
-    let text = text.into();
-    let command = sysctl_fixes(finding, None, &text, values);
-    finding.remedy(text, command);
-}
-
-/// The same for a sysctl of the spot's namespace.
-pub fn set_in_namespace(
-    view: &View,
-    spot: Spot,
-    finding: &mut Finding,
-    text: impl Into<String>,
-    value: (&str, Value),
-) {
-    let text = text.into();
-    let command = sysctl_fixes(finding, Some(spot), &text, &[value]);
-    finding.remedy(text, view.command(spot, command));
-}
-
-/// The same for a setting of the spot's device.
-pub fn set_on_device(
-    view: &View,
-    spot: Spot,
-    finding: &mut Finding,
-    text: impl Into<String>,
-    (knob, new): (DeviceKnob, Value),
-) {
-    let why = text.into();
-    finding.remedy(&why, for_device(view, spot, |device| knob.command(device, &new)));
-    let knob = view.device_name(spot).map(|name| Knob::Device(name.to_owned(), knob));
-    finding.fixes.extend(knob.map(|knob| Fix { spot: Some(spot), knob, new, why }));
-}
-
-fn sysctl_fixes(
-    finding: &mut Finding,
-    spot: Option<Spot>,
-    why: &str,
-    values: &[(&str, Value)],
-) -> String {
-    let mut command = "sysctl -w".to_owned();
-    for (name, new) in values {
-        command += &format!(" {name}={}", shell_word(&new.to_string()));
-        let knob = Sysctl::named(name).map(Knob::Sysctl);
-        finding.fixes.extend(knob.map(|knob| Fix {
-            spot,
-            knob,
-            new: new.clone(),
-            why: why.into(),
-        }));
-    }
-    command
-}
-
-/// Makes a plan, shows it, and asks before it changes anything.
-pub const TUNE: &str = "dropsleuth tune plan --out plan.json && dropsleuth tune apply plan.json";
 
 pub fn owned_by(finding: &mut Finding, owner: Option<&Process>) {
     finding.place.pid = owner.map(|owner| owner.pid);
@@ -130,26 +73,26 @@ pub fn resume_if_stopped(finding: &mut Finding, owner: Option<&Process>) -> bool
     let Some(owner) = owner.filter(|owner| owner.is_stopped()) else { return false };
     finding.remedy(
         format!("{owner} is stopped, by a signal or a debugger: let it continue."),
-        format!("kill -CONT {}", owner.pid),
+        Change::Resume { pid: owner.pid }.on_host(),
     );
     true
 }
 
 /// All packets that came to a place, from the number that got through it over the same time.
-pub fn out_of(loss: &Loss, passed: Option<Change>) -> Option<u64> {
+pub fn out_of(loss: &Loss, passed: Option<Delta>) -> Option<u64> {
     passed.filter(|passed| passed.is_total() == loss.is_total())?.value().checked_add(loss.packets)
 }
 
 pub fn is_ipv6(loss: &Loss) -> bool {
     loss.has_site(|site| site.ethertype == ETHERTYPE_IPV6)
-        || loss.counters.iter().any(|(name, _)| name.starts_with("Ip6"))
+        || loss.counters.iter().any(|(counter, _)| counter.is_ipv6)
 }
 
-pub fn route_lookup(view: &View, loss: &Loss) -> String {
+pub fn route_lookup(view: &View, loss: &Loss) -> Command {
     let lookup = match loss.destinations().first() {
-        Some(address) => format!("ip route get {address}"),
-        None if is_ipv6(loss) => "ip -6 route show".to_owned(),
-        None => "ip route show".to_owned(),
+        Some(address) => command!("ip route get {}", address),
+        None if is_ipv6(loss) => "ip -6 route show".into(),
+        None => "ip route show".into(),
     };
     view.command(loss.spot, lookup)
 }

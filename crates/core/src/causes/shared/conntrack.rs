@@ -26,8 +26,7 @@ pub fn claim_failed_inserts<'a>(
     let failed = Conntrack("insert_failed");
     let mut loss = claim_drops(ledger, spot, ledger.balance(spot, failed))?;
     ledger.debit(spot, failed, loss.packets);
-    loss.counters
-        .extend(failed.change(view, spot).map(|change| (failed.label(view, spot), change)));
+    loss.counters.extend(failed.read(view, spot));
     Some(loss)
 }
 
@@ -49,12 +48,15 @@ pub fn shorten_time_wait(
     match (closed_matter, now) {
         (Some(_), Some(now)) => finding.remedy(
             format!("Keep closed TCP connections for {SHORT_TIME_WAIT_S} s instead of {now}."),
-            view.command(spot, format!("sysctl -w {TIME_WAIT}={SHORT_TIME_WAIT_S}")),
+            view.fix(
+                spot,
+                Change::Sysctls(vec![(TIME_WAIT.into(), Value::Number(SHORT_TIME_WAIT_S))]),
+            ),
         ),
         (Some(_), None) => {
             finding
                 .remedy(format!("Keep closed TCP connections for less time: {TIME_WAIT}."), None);
-            ask_for_settings(view, spot, finding, TIME_WAIT);
+            ask_for_settings(view, spot, finding, &[TIME_WAIT]);
         }
         (None, _) => finding.next_step(
             format!("See what holds the entries. If closed TCP connections do, lower {TIME_WAIT}."),
@@ -63,8 +65,8 @@ pub fn shorten_time_wait(
                 .seen
                 .and_then(|seen| seen.name.as_ref().or(seen.path.as_ref()))
             {
-                Some(netns) => format!("dropsleuth conntrack show --netns {}", shell_word(netns)),
-                None => "dropsleuth conntrack show".to_owned(),
+                Some(netns) => command!("dropsleuth conntrack show --netns {}", netns),
+                None => command!("dropsleuth conntrack show"),
             },
         ),
     }

@@ -39,7 +39,7 @@ pub fn clear_false_alarms(view: &View, ledger: &mut Ledger) {
             if let Some(counter) = repeated_in {
                 ledger.debit(loss.spot, counter, loss.packets);
             }
-            labels.extend(loss.counters.into_iter().map(|(label, _)| label));
+            labels.extend(loss.counters.into_iter().map(|(counter, _)| counter.to_string()));
         }
     }
     if !labels.is_empty() && !view.is_live() {
@@ -50,10 +50,10 @@ pub fn clear_false_alarms(view: &View, ledger: &mut Ledger) {
 /// What a device's counters of these meanings add up to, on the receiving side.
 pub fn received(device: &DeviceView, meanings: &[Meaning]) -> u64 {
     let mut counters = drivers::moved(device, meanings);
-    counters.retain(|(label, _)| !drivers::is_transmit(device, label));
+    counters.retain(|(counter, _)| !counter.is_transmit());
     drivers::sum(&counters)
 }
 
 pub fn read_driver_counters(view: &View, spot: Spot, finding: &mut Finding, why: &str) {
-    finding.next_step(why, view.command(spot, format!("ethtool -S {}", view.device_word(spot))));
+    finding.next_step(why, view.command(spot, command!("ethtool -S {}", view.device_word(spot))));
 }

@@ -7,13 +7,13 @@ use crate::causes::prelude::*;
 use crate::ledger::TRACE_ORIGIN;
 use crate::model::{Process, Socket, SocketKind};
 use crate::view::Evidence;
-use crate::view::{Change, SocketView};
+use crate::view::{Delta, SocketView};
 
 /// One socket's part of a loss. The socket is not known if it closed before anything saw it.
 pub struct Share<'a> {
     pub loss: Loss<'a>,
     socket: Option<Socket>,
-    drops: Option<Change<'a>>,
+    drops: Option<Delta<'a>>,
 }
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -184,10 +184,11 @@ impl<'a> Share<'a> {
         let mut loss = self.loss.clone().on_its_device();
         // A socket that closed was last read before its last drops.
         let own_drops = self.drops.filter(|drops| drops.value() >= loss.packets.max(1));
-        loss.counters.splice(..0, own_drops.map(|drops| ("the socket's drops".to_owned(), drops)));
+        loss.counters
+            .splice(..0, own_drops.map(|drops| (CounterName::new("the socket's", "drops"), drops)));
         let finding = ledger.book(cause, &loss);
         finding.place.direction = Some(Direction::Ingress);
-        finding.place.socket = self.label();
+        (finding.place.socket, finding.facts.limit) = (self.label(), self.limit());
         owned_by(finding, self.owner());
         finding.path = view.lost_after(loss.spot, self.label().unwrap_or("socket".to_owned()));
         finding.path.extend(self.owner().map(|owner| Stage::passed(&owner.name)));

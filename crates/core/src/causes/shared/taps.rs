@@ -129,13 +129,15 @@ pub fn place(view: &View, loss: &Loss, finding: &mut Finding) {
         false => out_of(loss, device.stats.get("tx_packets").filter(|read| read.value() > 0)),
     };
     let lower = device.link.filter(|_| is_macvtap).and_then(|lower| view.device_name(lower));
-    finding.note(format!(
+    finding.note(command!(
         "tcpdump on {} still shows these packets: capture runs before the drop.",
         lower.unwrap_or(view.the_device(loss.spot))
     ));
 }
 
 /// A terminal shows only the first few pieces, and a flow says less than the ring and the reader.
-pub fn put_examples_last(finding: &mut Finding) {
-    finding.evidence.sort_by_key(|evidence| evidence.text.starts_with("for example"));
+pub fn cite_before_examples(finding: &mut Finding, cite: impl FnOnce(&mut Finding)) {
+    let examples = finding.evidence.pop_if(|_| !finding.facts.flows.is_empty());
+    cite(finding);
+    finding.evidence.extend(examples);
 }

@@ -69,6 +69,7 @@ fn counted(view: &View, ledger: &Ledger, lower: Spot, macvlan: &DeviceView) -> O
 
 fn describe(view: &View, loss: &Loss, macvlan: Option<(Spot, &DeviceView)>, finding: &mut Finding) {
     let length = macvlan.and_then(|(_, macvlan)| macvlan.facts.broadcast_queue).map(u64::from);
+    finding.facts.limit = length;
     let is_seen = !loss.traced.is_empty();
     finding.confidence = match loss.has_site(|site| Site::any_matches(SIGNATURE.sites, site)) {
         true => Confidence::Confirmed,
@@ -82,12 +83,12 @@ fn describe(view: &View, loss: &Loss, macvlan: Option<(Spot, &DeviceView)>, find
         view.the_device(loss.spot),
         count(loss.packets, "frame"),
         if is_seen { "" } else { ", and the counters suggest why" },
-        length.map(|length| format!(" of {}", number(length))).unwrap_or_default(),
+        finding.facts.of_limit(""),
     );
-    if let Some((spot, macvlan)) = macvlan {
-        let label = Link("multicast").label(view, spot);
-        finding.evidence.extend(macvlan.stats.moved("multicast").map(|it| it.evidence(&label)));
-    }
+    let passed = macvlan.and_then(|(spot, _)| Link("multicast").read(view, spot));
+    finding
+        .evidence
+        .extend(passed.filter(|(_, it)| it.value() > 0).map(|(name, it)| it.evidence(name)));
     match macvlan.zip(length) {
         Some(((spot, macvlan), now)) => {
             let burst = now + loss.packets.min(LONGEST_BURST);
@@ -95,22 +96,16 @@ fn describe(view: &View, loss: &Loss, macvlan: Option<(Spot, &DeviceView)>, find
             let kind = if macvlan.is_kind("macvtap") { "macvtap" } else { "macvlan" };
             finding.remedy(
                 format!("Lengthen the queue to {longer} frames. The longest that any of the macvlans asks for holds for all."),
-                for_device(view, spot, |device| format!("ip link set dev {device} type {kind} bcqueuelen {longer}")),
+                view.fix_device(spot, DeviceChange::BroadcastQueue { kind, frames: longer }),
             );
         }
         None => {
             finding.remedy("Raise bcqueuelen on one of its macvlans (Linux 5.11 or later).", None);
-            finding.next_step(
-                "Watch the macvlans' namespaces too, to get the command.",
-                "sudo dropsleuth diagnose".to_owned(),
-            );
+            finding.diagnose_next("Watch the macvlans' namespaces too, to get the command.");
         }
     }
     if !view.is_traced() {
-        finding.next_step(
-            "Frames of unused protocols and VLANs raise the same counter; tracing tells them apart.",
-            "sudo dropsleuth diagnose".to_owned(),
-        );
+        finding.diagnose_next("Frames of unused protocols and VLANs raise the same counter; tracing tells them apart.");
     }
 }
 

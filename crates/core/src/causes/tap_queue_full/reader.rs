@@ -90,7 +90,7 @@ impl<'a> Reader<'a> {
         if by_signal {
             return finding.remedy(
                 format!("{process} was stopped, by a signal or a debugger: let it continue."),
-                format!("kill -CONT {}", process.pid),
+                Change::Resume { pid: process.pid }.on_host(),
             );
         }
         self.cite_spare_time(finding);
@@ -99,12 +99,8 @@ impl<'a> Reader<'a> {
             Some(managed) => (
                 "See whether the guest is paused, hung, or has its interface down.",
                 match managed {
-                    (Some("proxmox"), Some(id)) => {
-                        Some(format!("qm status {} --verbose", shell_word(id)))
-                    }
-                    (Some(_), Some(id)) => {
-                        Some(format!("virsh domstate --reason {}", shell_word(id)))
-                    }
+                    (Some("proxmox"), Some(id)) => Some(command!("qm status {} --verbose", id)),
+                    (Some(_), Some(id)) => Some(command!("virsh domstate --reason {}", id)),
                     _ => None,
                 },
             ),
@@ -112,7 +108,7 @@ impl<'a> Reader<'a> {
         finding.remedy("Get it to read again: no tuning helps a reader that never reads.", None);
         finding.next_step(
             text,
-            command.unwrap_or(format!("ps -L -o tid,stat,wchan:24,comm -p {}", process.pid)),
+            command.unwrap_or(command!("ps -L -o tid,stat,wchan:24,comm -p {}", process.pid)),
         );
     }
 
@@ -136,7 +132,7 @@ impl<'a> Reader<'a> {
         let away = rivals.first().map(|first| format!(", away from {}", self.rival(first)));
         finding.remedy(
             format!("Give {} a CPU of its own{}.", named(thread), away.unwrap_or_default()),
-            TUNE.to_owned(),
+            Change::Tune.on_host(),
         );
     }
 
@@ -150,10 +146,10 @@ impl<'a> Reader<'a> {
             ),
             &quota.file,
         );
-        let none = if quota.file.ends_with("cpu.max") { "max" } else { "-1" };
+
         finding.remedy(
             "Raise the quota in whatever manages the cgroup. This lifts it until the next restart.",
-            format!("echo {none} > {}", shell_word(&quota.file)),
+            Change::LiftCpuQuota { file: quota.file.clone() }.on_host(),
         );
     }
 
@@ -186,7 +182,7 @@ impl<'a> Reader<'a> {
         if let Some(process) = self.process {
             finding.next_step(
                 "See which of its threads is busy.",
-                format!("top -H -p {}", process.pid),
+                command!("top -H -p {}", process.pid),
             );
         }
         let longer = self.ring().unwrap_or(0) * 4;
@@ -208,7 +204,7 @@ impl<'a> Reader<'a> {
             finding.remedy(format!("Against {against}, lengthen the ring (txqueuelen)."), None);
             return finding.next_step(
                 "Add the ring's length (qlen) to the input, to get the value to set.",
-                for_device(self.view, self.spot, |device| format!("ip link show dev {device}")),
+                show_link(self.view, self.spot),
             );
         };
         let longer = at_least.max(ring + ring / 4).clamp(1000, LONGEST_RING).next_multiple_of(100);
@@ -219,8 +215,8 @@ impl<'a> Reader<'a> {
             "Against {against}, lengthen the ring to {longer}. It takes effect at once, and adds \
              delay when full."
         );
-        let longer = (DeviceKnob::Txqueuelen, Value::Number(longer));
-        set_on_device(self.view, self.spot, finding, text, longer);
+        let fix = self.view.set_on_device(self.spot, DeviceKnob::Txqueuelen, Value::Number(longer));
+        finding.remedy(text, fix);
     }
 
     fn cite_spare_time(&self, finding: &mut Finding) {

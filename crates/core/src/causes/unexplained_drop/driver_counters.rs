@@ -18,14 +18,17 @@ pub fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     }
     // Drivers count in their sums what has been explained on this device already.
     let explained =
-        found_at(view, ledger, spot).saturating_add(nic::received(device, &[Meaning::LengthField]));
+        found_at(ledger, spot).saturating_add(nic::received(device, &[Meaning::LengthField]));
     for (is_transmit, links) in [
         (false, [Link("rx_dropped"), Link("rx_errors")]),
         (true, [Link("tx_dropped"), Link("tx_errors")]),
     ] {
         let [mut counters, drops, errors] = [&listed, &drops, &errors].map(|counters| {
-            let on_this_side = |label| drivers::is_transmit(device, label) == is_transmit;
-            counters.iter().filter(|(label, _)| on_this_side(label)).cloned().collect::<Moved>()
+            counters
+                .iter()
+                .filter(|(it, _)| it.is_transmit() == is_transmit)
+                .cloned()
+                .collect::<Moved>()
         });
         // Those without a row may overlap with any other, so only the largest is believed.
         let largest = |counters: &Moved| counters.first().map_or(0, |(_, change)| change.value());
@@ -47,16 +50,9 @@ pub fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     }
 }
 
-fn found_at(view: &View, ledger: &Ledger, spot: Spot) -> u64 {
-    let place = view.place(spot);
-    let here = ledger.findings().iter().filter(|finding| {
-        (&finding.place.netns, &finding.place.device) == (&place.netns, &place.device)
-    });
+fn found_at(ledger: &Ledger, spot: Spot) -> u64 {
+    let here = ledger.findings().iter().filter(|finding| finding.facts.spot == Some(spot));
     here.filter_map(|finding| finding.packets).fold(0, u64::saturating_add)
-}
-
-fn labels(loss: &Loss) -> String {
-    list(loss.counters.iter().map(|(label, _)| label), 2)
 }
 
 fn report_drops<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, loss: &Loss<'a>) {
@@ -64,7 +60,7 @@ fn report_drops<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, loss: &Loss<'a>
     finding.confidence = Confidence::Possible;
     finding.summary = format!(
         "By {}, the driver dropped {}, for a reason that no rule knows.",
-        labels(loss),
+        list(&finding.facts.counters, 2),
         count(loss.packets, "packet")
     );
     nic::read_driver_counters(view, loss.spot, finding, LOOK_IT_UP);
@@ -77,7 +73,7 @@ fn report_errors(view: &View, ledger: &mut Ledger, loss: &Loss) {
     finding.evidence = loss.evidence();
     finding.summary = format!(
         "{} counts errors of a kind that no rule knows. Nothing here shows that a packet was lost to them.",
-        labels(loss)
+        loss.counters[0].0
     );
     nic::read_driver_counters(view, loss.spot, finding, LOOK_IT_UP);
 }

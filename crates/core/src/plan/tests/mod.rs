@@ -53,6 +53,20 @@ fn a_full_conntrack_table_is_enlarged() {
 }
 
 #[test]
+fn a_saved_report_gives_the_steps_of_its_recording() {
+    let mut steps = 0;
+    for (scene, _) in crate::causes::RULES.iter().flat_map(|rule| (rule.cases)().fire) {
+        let recording = scene.build();
+        let saved = serde_json::to_string(&crate::diagnose(&recording)).unwrap();
+        let here = recording.host.name.as_deref().unwrap_or_default();
+        let planned = plan_from_report(serde_json::from_str(&saved).unwrap(), &[], here, &|_| None);
+        assert_eq!(planned.steps, plan(&recording, &[], false).steps);
+        steps += planned.steps.len();
+    }
+    assert!(steps > 0);
+}
+
+#[test]
 fn a_healthy_host_needs_nothing() {
     let planned = plan(&Scene::traced().build(), &[], false);
     assert_eq!((planned.steps, planned.manual), (vec![], vec![]));

@@ -9,7 +9,7 @@ pub use self::rows::{
     BUFFER_WORDS, DROP_WORDS, ERROR_WORDS, OVERFLOW_IN_FRAME_COLUMN, OVERFLOW_IN_RX_DROPPED,
 };
 use self::rows::{DRIVERS, GENERIC, HARMLESS_WORDS};
-use crate::view::{Change, Changes, DeviceView};
+use crate::view::{CounterName, Delta, Deltas, DeviceView, Direction};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Meaning {
@@ -40,8 +40,7 @@ pub enum Meaning {
     NoLoss,
 }
 
-/// A counter's label for evidence, and its change.
-pub type Moved<'a> = Vec<(String, Change<'a>)>;
+pub type Moved<'a> = Vec<(CounterName, Delta<'a>)>;
 type Rows = Vec<(Meaning, &'static [&'static str])>;
 
 /// The link statistics that sum up others, under the names that drivers repeat them by.
@@ -112,41 +111,35 @@ pub fn overflow_may_be_oversize(device: &DeviceView) -> bool {
 
 /// The counters that moved, by name without queue numbers. The queues' sum and the driver's own total
 /// are two readings of one thing, so the larger stands.
-fn totals<'a>(changes: &Changes<'a>) -> BTreeMap<String, Change<'a>> {
-    let mut of_queues: BTreeMap<String, Change> = BTreeMap::new();
+fn totals<'a>(changes: &Deltas<'a>) -> BTreeMap<String, Delta<'a>> {
+    let mut of_queues: BTreeMap<String, Delta> = BTreeMap::new();
     let mut totals = BTreeMap::new();
     for (name, change) in changes.iter().filter(|(_, change)| change.value() > 0) {
         match without_queue(name) {
             plain if plain == name => drop(totals.insert(plain, change)),
             plain => of_queues.extend(
-                Change::sum(of_queues.get(&plain).copied().into_iter().chain([change]))
+                Delta::sum(of_queues.get(&plain).copied().into_iter().chain([change]))
                     .map(|sum| (plain, sum)),
             ),
         }
     }
     for (name, sum) in of_queues {
         let total = totals.entry(name).or_insert(sum);
-        *total = std::cmp::max_by_key(sum, *total, Change::value);
+        *total = std::cmp::max_by_key(sum, *total, Delta::value);
     }
     totals
 }
 
-fn labelled<'a>(device: &DeviceView, name: &str, change: Change<'a>) -> (String, Change<'a>) {
-    (format!("{} {name}", device.facts.name).trim_start().to_owned(), change)
-}
-
-/// A counter's own name, from its label.
-pub fn name_in<'l>(device: &DeviceView, label: &'l str) -> &'l str {
-    label.strip_prefix(&device.facts.name).unwrap_or(label).trim_start()
-}
-
-/// Whether the counter with this label is about sending. The first direction in its name decides.
-pub fn is_transmit(device: &DeviceView, label: &str) -> bool {
-    let name = name_in(device, label).to_lowercase();
-    let mut words = name.split(|c: char| !c.is_ascii_alphabetic());
-    words
-        .find(|word| word.starts_with("rx") || word.starts_with("tx"))
-        .is_some_and(|word| word.starts_with("tx"))
+/// The first direction in the driver's name for a counter decides.
+fn named(device: &DeviceView, name: &str) -> CounterName {
+    let lower = name.to_lowercase();
+    let mut words = lower.split(|c: char| !c.is_ascii_alphabetic());
+    let direction = words.find_map(|word| match word.get(..2)? {
+        "rx" => Some(Direction::Ingress),
+        "tx" => Some(Direction::Egress),
+        _ => None,
+    });
+    CounterName { direction, ..CounterName::new(&device.facts.name, name) }
 }
 
 pub fn sum(moved: &Moved) -> u64 {
@@ -159,13 +152,13 @@ pub fn moved<'a>(device: &DeviceView<'a>, meanings: &[Meaning]) -> Moved<'a> {
     let reading = |name: &str| {
         let of_link = [device.stats.moved(name), device.queue_stats.moved(name)];
         let of_link = of_link.into_iter().flatten().filter(|_| is_generic(name));
-        own.get(name).copied().into_iter().chain(of_link).max_by_key(Change::value)
+        own.get(name).copied().into_iter().chain(of_link).max_by_key(Delta::value)
     };
     let largest_of_each = |rows: &[(Meaning, &[&str])], applies: &dyn Fn(&str) -> bool| {
         let largest = |names: &[&str]| {
             let names = names.iter().rev().filter(|name| applies(name));
             names
-                .filter_map(|name| Some(labelled(device, name, reading(name)?)))
+                .filter_map(|name| Some((named(device, name), reading(name)?)))
                 .max_by_key(|(_, change)| change.value())
         };
         rows.iter()
@@ -203,7 +196,7 @@ pub fn unknown<'a>(device: &DeviceView<'a>, words: &[&str]) -> Moved<'a> {
     let strange = own
         .into_iter()
         .filter(|(name, _)| sounds_like(name, words) && !is_listed(name) && !is_repeat(name));
-    let mut moved: Moved = strange.map(|(name, change)| labelled(device, &name, change)).collect();
+    let mut moved: Moved = strange.map(|(name, change)| (named(device, &name), change)).collect();
     moved.sort_by_key(|(_, change)| std::cmp::Reverse(change.value()));
     moved
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use dropsleuth_core::model::{DropRule, RuleId};
+use dropsleuth_core::model::{DropRule, Insertion, RuleId};
 use dropsleuth_core::text::shell_word;
 
 use super::condition::Condition;
@@ -118,12 +118,13 @@ impl Chain {
             let tool = if self.family == family::IPV6 { "ip6tables" } else { "iptables" };
             let tool = format!("{tool}-legacy");
             let listing = format!("{tool} -t {table} -L {chain} -nv --line-numbers");
-            let insertion = format!("{tool} -t {table} -I {chain}");
+            let insertion = Insertion::Iptables(format!("{tool} -t {table} -I {chain}"));
             (tool, listing, insertion)
         } else {
             let family = self.family_name();
             let listing = format!("nft -a list chain {family} {table} {chain}");
-            (format!("nft {family}"), listing, format!("nft insert rule {family} {table} {chain}"))
+            let insertion = Insertion::Nft(format!("nft insert rule {family} {table} {chain}"));
+            (format!("nft {family}"), listing, insertion)
         };
         let position = match rule.position {
             Position::Policy => "policy".to_owned(),

@@ -42,10 +42,15 @@ impl Stretch<'_> {
         if merge.parts.is_none() || plain_passed == 0 || group.frames.len() < 3 {
             finding.confidence = Confidence::Likely;
         }
-        let device = device.as_deref().map_or("DEVICE".into(), shell_word);
+        let mut fix = self.turn_off(merge.point, "rx-gro");
+        if let Some(device) = device {
+            let knob = Knob::Device(device.clone(), DeviceKnob::Offload("rx-gro".to_owned()));
+            fix.change =
+                Change::Set(vec![Assignment { knob, old: None, new: Value::Switch(false) }]);
+        }
         finding.remedy(
             format!("Turn GRO off on the device that receives these packets {place} {}. It costs some CPU there.", source.name),
-            self.at(merge.point, &format!("ethtool -K {device} gro off")),
+            fix,
         );
         if group.bad_tunnel_checksums > 0 {
             finding.remedy(

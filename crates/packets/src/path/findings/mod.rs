@@ -4,7 +4,9 @@ mod merging;
 mod size;
 
 use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
-use dropsleuth_core::text::{count, in_netns, list, number, share, shell_word};
+use dropsleuth_core::setting::{Assignment, Change, Command, DeviceChange, DeviceKnob, Fix, Knob};
+use dropsleuth_core::setting::{Netns, Value, command};
+use dropsleuth_core::text::{count, list, number, share};
 
 use super::settle::Failures;
 use super::sighting::Kind;
@@ -77,9 +79,15 @@ impl Stretch<'_> {
         self.scene.sources[point].file.clone()
     }
 
-    /// `command` as it must be typed to run where `point` was captured.
-    fn at(&self, point: usize, command: &str) -> String {
-        in_netns(self.scene.sources[point].netns.as_deref(), command)
+    fn netns(&self, point: usize) -> Netns {
+        Netns::given(self.scene.sources[point].netns.as_deref())
+    }
+
+    /// For the reader to run where `point` was captured, on whichever device is meant.
+    fn turn_off(&self, point: usize, offload: &str) -> Fix {
+        let device = self.scene.devices[point].clone().unwrap_or("DEVICE".to_owned());
+        let off = DeviceChange::Knob(DeviceKnob::Offload(offload.into()), Value::Switch(false));
+        Fix { netns: self.netns(point), change: Change::Device(device, off) }
     }
 
     fn between(&self) -> String {
@@ -158,7 +166,7 @@ impl Stretch<'_> {
             );
             finding.next_step(
                 "Loss of handshakes alone points to a stateful firewall or NAT with a full table; look at each one there.",
-                "dropsleuth conntrack show".to_owned(),
+                command!("dropsleuth conntrack show"),
             );
         }
         if let Some((flow, &packets)) = group.flows.iter().max_by_key(|(_, packets)| **packets) {
@@ -198,10 +206,10 @@ impl Stretch<'_> {
         if tunnel || !group.resent {
             finding.confidence = Confidence::Likely;
         }
-        let device = self.scene.devices[self.from].as_deref().map_or("DEVICE".into(), shell_word);
+
         finding.remedy(
             "Turn checksum offload off on the devices that send into this hop, one at a time. If that does not help, suspect a link or a middlebox.",
-            self.at(self.from, &format!("ethtool -K {device} tx off")),
+            self.turn_off(self.from, "tx"),
         );
         finding
     }
@@ -211,10 +219,10 @@ impl Stretch<'_> {
         let ends = [self.from, self.to].map(|point| self.scene.sources[point].netns.as_deref());
         let mut ends: Vec<_> = ends.into_iter().collect::<Option<_>>().unwrap_or_default();
         ends.dedup();
-        let inside: String = ends.iter().map(|it| format!(" --netns {}", shell_word(it))).collect();
+        let inside = ends.iter().flat_map(|it| ["--netns", it]);
         finding.next_step(
             format!("Ask each host {} why it drops, while the traffic runs.", self.between()),
-            format!("dropsleuth diagnose{inside}"),
+            Command::words(["dropsleuth", "diagnose"].into_iter().chain(inside)),
         );
     }
 }

@@ -75,7 +75,7 @@ impl Stretch<'_> {
             let first = if self.from < self.to { 0 } else { self.scene.sources.len() - 1 };
             finding.next_step(
                 "Measure the path's MTU from the sender.",
-                self.at(first, &format!("tracepath -n {}", flow.destination())),
+                self.netns(first).run(command!("tracepath -n {}", flow.destination())),
             );
         }
         // Large packets are data of some kind, and the rest is ordinary loss.

@@ -1,9 +1,11 @@
 //! From readings of a counter to how far it moved, through resets and 32-bit wraps.
 
 use std::collections::BTreeMap;
+use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
+use super::Direction;
 use crate::model::{Counters, step};
 use crate::text::number;
 
@@ -12,6 +14,33 @@ use crate::text::number;
 pub struct Evidence {
     pub text: String,
     pub origin: String,
+}
+
+/// Which counter moved. It is displayed as evidence names it: `tap0 tx_dropped`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct CounterName {
+    /// The device, table or subsystem that has it; empty for a protocol's.
+    pub owner: String,
+    pub name: String,
+    /// Known for a driver's counters.
+    pub direction: Option<Direction>,
+    pub is_ipv6: bool,
+}
+
+impl CounterName {
+    pub fn new(owner: &str, name: &str) -> Self {
+        Self { owner: owner.to_owned(), name: name.to_owned(), ..Self::default() }
+    }
+
+    pub fn is_transmit(&self) -> bool {
+        self.direction == Some(Direction::Egress)
+    }
+}
+
+impl Display for CounterName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.owner, if self.owner.is_empty() { "" } else { " " }, self.name)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,7 +52,7 @@ pub enum Amount {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Change<'a> {
+pub struct Delta<'a> {
     pub amount: Amount,
     /// The last reading.
     pub latest: u64,
@@ -41,7 +70,7 @@ pub(super) enum FirstReading {
     Total,
 }
 
-impl<'a> Change<'a> {
+impl<'a> Delta<'a> {
     pub(super) fn begin(value: u64, origin: &'a str, first: FirstReading) -> Self {
         let amount = match first {
             FirstReading::Baseline => Amount::Rose(0),
@@ -71,7 +100,7 @@ impl<'a> Change<'a> {
     }
 
     /// The sum of several counters, such as one for each queue, cited by the first.
-    pub fn sum(changes: impl IntoIterator<Item = Change<'a>>) -> Option<Self> {
+    pub fn sum(changes: impl IntoIterator<Item = Delta<'a>>) -> Option<Self> {
         changes.into_iter().reduce(|sum, next| {
             let value = sum.value().saturating_add(next.value());
             let total = sum.is_total() || next.is_total();
@@ -81,7 +110,7 @@ impl<'a> Change<'a> {
     }
 
     /// `tap0 tx_dropped rose by 400`.
-    pub fn evidence(&self, label: &str) -> Evidence {
+    pub fn evidence(&self, label: impl Display) -> Evidence {
         let text = match self.amount {
             Amount::Rose(value) => format!("{label} rose by {}", number(value)),
             Amount::Total(value) => format!("{label} stands at {}", number(value)),
@@ -92,25 +121,25 @@ impl<'a> Change<'a> {
 
 /// The changes of one group of counters.
 #[derive(Debug, Clone, Default)]
-pub struct Changes<'a>(BTreeMap<&'a str, Change<'a>>);
+pub struct Deltas<'a>(BTreeMap<&'a str, Delta<'a>>);
 
-impl<'a> Changes<'a> {
+impl<'a> Deltas<'a> {
     pub(super) fn read(&mut self, counters: &'a Counters, first: FirstReading) {
         for (name, value) in counters.iter() {
             let origin = counters.origin_of(name);
             self.0
                 .entry(name)
                 .and_modify(|change| change.advance(value, origin))
-                .or_insert_with(|| Change::begin(value, origin, first));
+                .or_insert_with(|| Delta::begin(value, origin, first));
         }
     }
 
-    pub fn get(&self, name: &str) -> Option<Change<'a>> {
+    pub fn get(&self, name: &str) -> Option<Delta<'a>> {
         self.0.get(name).copied()
     }
 
     /// The change, if the counter is known and moved.
-    pub fn moved(&self, name: &str) -> Option<Change<'a>> {
+    pub fn moved(&self, name: &str) -> Option<Delta<'a>> {
         self.get(name).filter(|change| change.value() > 0)
     }
 
@@ -119,7 +148,7 @@ impl<'a> Changes<'a> {
         self.get(name).map_or(0, |change| change.value())
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&'a str, Change<'a>)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&'a str, Delta<'a>)> {
         self.0.iter().map(|(name, change)| (*name, *change))
     }
 
@@ -148,7 +177,7 @@ mod tests {
             start: u32,
             rises in prop::collection::vec(0..1u32 << 28, 1..60),
         ) {
-            let mut change = Change::begin(start.into(), "", FirstReading::Baseline);
+            let mut change = Delta::begin(start.into(), "", FirstReading::Baseline);
             let mut counter = start;
             for rise in &rises {
                 counter = counter.wrapping_add(*rise);

@@ -1,13 +1,12 @@
-//! The flat form in which steps and journal entries are stored.
+//! The flat form in which plans, journals and reports hold a setting.
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value as Json;
 use serde_with::skip_serializing_none;
 
+use super::{Assignment, Change, Channel, DeviceKnob, Fix, Kind, Knob, Netns, ProcessId, Setting};
+use super::{Sysctl, Value, is_word};
 use crate::model::is_default;
-use crate::plan::{Channel, DeviceKnob, Entry, Knob, ProcessId, Setting, Step, Sysctl, Value};
-use crate::report::Cause;
-use crate::setting::{Kind, is_word};
 
 #[rustfmt::skip]
 const NAMES: [&str; 18] = [
@@ -20,7 +19,7 @@ const NAMES: [&str; 18] = [
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Fields {
-    cause: Option<String>,
+    pub cause: Option<String>,
     setting: String,
     netns: Option<String>,
     device: Option<String>,
@@ -35,18 +34,19 @@ pub struct Fields {
     socket: Option<u64>,
     domain: Option<String>,
     vcpu: Option<u32>,
-    old: Json,
-    new: Json,
-    why: Option<String>,
-    cost: Option<String>,
-    disturbs_traffic: Option<bool>,
+    #[serde(skip_serializing_if = "Json::is_null")]
+    pub old: Json,
+    pub new: Json,
+    pub why: Option<String>,
+    pub cost: Option<String>,
+    pub disturbs_traffic: Option<bool>,
     #[serde(skip_serializing_if = "is_default")]
-    optional: bool,
-    netns_id: Option<u64>,
-    ifindex: Option<u32>,
+    pub optional: bool,
+    pub netns_id: Option<u64>,
+    pub ifindex: Option<u32>,
 }
 
-fn need<T>(field: &mut Option<T>, key: &str) -> Result<T, String> {
+pub fn need<T>(field: &mut Option<T>, key: &str) -> Result<T, String> {
     field.take().ok_or_else(|| format!("\"{key}\" is missing"))
 }
 
@@ -85,7 +85,7 @@ fn to_json(value: &Value) -> Json {
     value.number().map_or_else(|| value.to_string().into(), Json::from)
 }
 
-fn take_value(field: &mut Json, key: &str, kind: Kind) -> Result<Value, String> {
+pub fn take_value(field: &mut Json, key: &str, kind: Kind) -> Result<Value, String> {
     let json = field.take();
     let text = json.as_str().map_or_else(|| json.to_string(), str::to_owned);
     match json {
@@ -95,12 +95,12 @@ fn take_value(field: &mut Json, key: &str, kind: Kind) -> Result<Value, String> 
 }
 
 impl Fields {
-    fn new(setting: &Setting, old: &Value, new: &Value) -> Self {
+    pub fn new(setting: &Setting, old: Option<&Value>, new: &Value) -> Self {
         use DeviceKnob::*;
         let mut fields = Self {
             setting: setting.knob.name().to_owned(),
             netns: setting.netns.clone(),
-            old: to_json(old),
+            old: old.map(to_json).unwrap_or_default(),
             new: to_json(new),
             ..Self::default()
         };
@@ -127,7 +127,7 @@ impl Fields {
         fields
     }
 
-    fn take_setting(&mut self) -> Result<Setting, String> {
+    pub fn take_setting(&mut self) -> Result<Setting, String> {
         let name = std::mem::take(&mut self.setting).trim().to_ascii_lowercase();
         let knob = match name.replace('_', "-").as_str() {
             "" => return Err("\"setting\" is missing".to_owned()),
@@ -194,7 +194,7 @@ impl Fields {
     }
 
     /// A key that nothing took would be a wish that is silently ignored.
-    fn refuse_the_rest(&self, setting: &Setting) -> Result<(), String> {
+    pub fn refuse_the_rest(&self, setting: &Setting) -> Result<(), String> {
         let rest = serde_json::to_value(self).unwrap_or_default();
         let mut keys = rest.as_object().into_iter().flat_map(|rest| rest.keys());
         match keys.find(|key| !["setting", "old", "new"].contains(&key.as_str())) {
@@ -204,55 +204,29 @@ impl Fields {
     }
 }
 
-impl From<&Step> for Fields {
-    fn from(step: &Step) -> Self {
-        Self {
-            cause: Some(step.cause.name().to_owned()),
-            why: Some(step.why.clone()),
-            cost: Some(step.cost.clone()),
-            disturbs_traffic: Some(step.disturbs_traffic),
-            optional: step.optional,
-            ..Self::new(&step.setting, &step.old, &step.new)
-        }
-    }
+/// A report holds of a remedy's change only what a plan could.
+pub fn has_none(fix: &Option<Fix>) -> bool {
+    fix.iter().flat_map(Fix::settings).next().is_none()
 }
 
-impl TryFrom<Fields> for Step {
-    type Error = String;
-
-    fn try_from(mut fields: Fields) -> Result<Self, String> {
-        let setting = fields.take_setting()?;
-        let cause = need(&mut fields.cause, "cause")?.parse::<Cause>();
-        let cause = cause.map_err(|error| error.to_string())?;
-        let old = take_value(&mut fields.old, "old", setting.knob.kind().unbounded())?;
-        let new = take_value(&mut fields.new, "new", setting.knob.kind())?;
-        let mut step = Step::new(cause, setting, old, new, &fields.why.take().unwrap_or_default());
-        step.cost = fields.cost.take().unwrap_or(step.cost);
-        step.disturbs_traffic |= fields.disturbs_traffic.take().unwrap_or(false);
-        step.optional = std::mem::take(&mut fields.optional);
-        fields.refuse_the_rest(&step.setting).map(|()| step)
-    }
+pub fn serialize<S: Serializer>(fix: &Option<Fix>, serializer: S) -> Result<S::Ok, S::Error> {
+    let settings = fix.iter().flat_map(Fix::settings);
+    serializer.collect_seq(settings.map(|(at, it)| Fields::new(&at, it.old.as_ref(), &it.new)))
 }
 
-impl From<&Entry> for Fields {
-    fn from(entry: &Entry) -> Self {
-        let Entry { setting, old, new, netns_id, ifindex } = entry;
-        Self { netns_id: *netns_id, ifindex: *ifindex, ..Self::new(setting, old, new) }
-    }
-}
-
-impl TryFrom<Fields> for Entry {
-    type Error = String;
-
-    fn try_from(mut fields: Fields) -> Result<Self, String> {
-        let setting = fields.take_setting()?;
-        let kind = setting.knob.kind().unbounded();
-        Ok(Entry {
-            old: take_value(&mut fields.old, "old", kind)?,
-            new: take_value(&mut fields.new, "new", kind)?,
-            netns_id: fields.netns_id,
-            ifindex: fields.ifindex,
-            setting,
-        })
-    }
+/// What no plan of this version may hold is left out, and the remedy stays as text.
+pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Fix>, D::Error> {
+    let read = |all: Vec<Fields>| {
+        let netns = all.first()?.netns.clone();
+        let assignment = |mut fields: Fields| {
+            let setting = fields.take_setting().ok().filter(|it| it.netns == netns)?;
+            let old = take_value(&mut fields.old, "old", setting.knob.kind().unbounded()).ok();
+            let new = take_value(&mut fields.new, "new", setting.knob.kind()).ok()?;
+            fields.refuse_the_rest(&setting).ok()?;
+            Some(Assignment { knob: setting.knob, old, new })
+        };
+        let change = Change::Set(all.into_iter().map(assignment).collect::<Option<_>>()?);
+        Some(Fix { netns: Netns::given(netns.as_deref()), change })
+    };
+    Ok(serde_json::from_value(Json::deserialize(deserializer)?).ok().and_then(read))
 }

@@ -1,7 +1,5 @@
 //! Plans and journals as JSON. People edit plans, so nothing in one is taken on trust.
 
-mod fields;
-
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -9,9 +7,10 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{DeserializeOwned, Error, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use self::fields::Fields;
 use super::{Entry, Step};
+use crate::model::Cause;
 use crate::parse::clean;
+use crate::setting::fields::{Fields, need, take_value};
 
 const VERSION: u64 = 1;
 
@@ -105,3 +104,54 @@ macro_rules! stored_as_fields {
 }
 
 stored_as_fields!(Step, Entry);
+
+impl From<&Step> for Fields {
+    fn from(step: &Step) -> Self {
+        let mut fields = Self::new(&step.setting, Some(&step.old), &step.new);
+        fields.cause = Some(step.cause.name().to_owned());
+        (fields.why, fields.cost) = (Some(step.why.clone()), Some(step.cost.clone()));
+        (fields.disturbs_traffic, fields.optional) = (Some(step.disturbs_traffic), step.optional);
+        fields
+    }
+}
+
+impl TryFrom<Fields> for Step {
+    type Error = String;
+
+    fn try_from(mut fields: Fields) -> Result<Self, String> {
+        let setting = fields.take_setting()?;
+        let cause = need(&mut fields.cause, "cause")?.parse::<Cause>();
+        let cause = cause.map_err(|error| error.to_string())?;
+        let old = take_value(&mut fields.old, "old", setting.knob.kind().unbounded())?;
+        let new = take_value(&mut fields.new, "new", setting.knob.kind())?;
+        let mut step = Step::new(cause, setting, old, new, &fields.why.take().unwrap_or_default());
+        step.cost = fields.cost.take().unwrap_or(step.cost);
+        step.disturbs_traffic |= fields.disturbs_traffic.take().unwrap_or(false);
+        step.optional = std::mem::take(&mut fields.optional);
+        fields.refuse_the_rest(&step.setting).map(|()| step)
+    }
+}
+
+impl From<&Entry> for Fields {
+    fn from(entry: &Entry) -> Self {
+        let mut fields = Self::new(&entry.setting, Some(&entry.old), &entry.new);
+        (fields.netns_id, fields.ifindex) = (entry.netns_id, entry.ifindex);
+        fields
+    }
+}
+
+impl TryFrom<Fields> for Entry {
+    type Error = String;
+
+    fn try_from(mut fields: Fields) -> Result<Self, String> {
+        let setting = fields.take_setting()?;
+        let kind = setting.knob.kind().unbounded();
+        Ok(Entry {
+            old: take_value(&mut fields.old, "old", kind)?,
+            new: take_value(&mut fields.new, "new", kind)?,
+            netns_id: fields.netns_id,
+            ifindex: fields.ifindex,
+            setting,
+        })
+    }
+}
