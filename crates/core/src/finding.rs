@@ -157,6 +157,14 @@ impl Finding {
         }
     }
 
+    /// Takes in the count of a like finding, of another time or place.
+    pub fn add_count(&mut self, other: &Finding) {
+        self.packets = self.packets.into_iter().chain(other.packets).reduce(u64::saturating_add);
+        self.out_of = self.out_of.zip(other.out_of).map(|(own, its)| own.saturating_add(its));
+        self.confidence = self.confidence.max(other.confidence);
+        self.at_least |= other.at_least;
+    }
+
     pub fn cite(&mut self, text: impl Into<String>, origin: impl Into<String>) {
         self.evidence.push(Evidence { text: text.into(), origin: origin.into() });
     }

@@ -55,9 +55,7 @@ pub fn join(earlier: Report, mut later: Report) -> Report {
 }
 
 fn add(known: &mut Finding, other: &Finding) {
-    known.packets = known.packets.into_iter().chain(other.packets).reduce(u64::saturating_add);
-    known.out_of = known.out_of.zip(other.out_of).map(|(a, b)| a.saturating_add(b));
-    known.confidence = known.confidence.max(other.confidence);
+    known.add_count(other);
     if !known.notes.iter().any(|note| note == JOINED) {
         known.note(JOINED);
     }

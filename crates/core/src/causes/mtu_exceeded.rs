@@ -143,16 +143,6 @@ fn discovery<'a>(view: &View, ledger: &mut Ledger<'a>, loss: &mut Loss<'a>) {
     finding.path = view.lost_after(probes.course(view), "routing");
 }
 
-fn raise_mtu(view: &View, narrow: Spot, wanted: Option<u32>, finding: &mut Finding) {
-    finding.remedy(
-        format!(
-            "Raise the MTU of {} if its network allows it, or lower the sender's.",
-            view.the_device(narrow)
-        ),
-        wanted.and_then(|mtu| view.fix_device(narrow, DeviceChange::Mtu(mtu))),
-    );
-}
-
 fn at_veth<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     let peer = view.peer(spot);
     let narrower = peer

@@ -115,6 +115,11 @@ impl Cause {
         rule(self).map(|rule| rule.doc)
     }
 
+    /// The paragraph that its documentation ends with.
+    pub fn what_helps(self) -> Option<&'static str> {
+        rule(self)?.doc.rsplit("\n\n").next()
+    }
+
     pub fn may_be_intended(self) -> bool {
         rule(self).is_some_and(|rule| rule.may_be_intended)
     }

@@ -28,8 +28,8 @@ pub fn finding(counter: &Counter, packets: u64, address: &str, window: Window) -
         if cause.may_be_intended() { ", possibly as intended" } else { "" },
     );
     finding.cite(format!("{name} rose by {}", number(packets)), format!("{METRIC} of {address}"));
-    // A cause's documentation ends with what helps.
-    if let Some(help) = cause.documentation().and_then(|text| text.rsplit("\n\n").next()) {
+
+    if let Some(help) = cause.what_helps() {
         finding.remedy(help, None);
     }
     let [since, until] = [window.since, window.until + SECOND].map(time::rfc3339);

@@ -78,10 +78,7 @@ impl Overview<'_> {
 fn sum(group: &[&Finding]) -> Finding {
     let worst = group[0];
     let hosts: BTreeSet<_> = group.iter().map(|it| &it.place.host).collect();
-    Finding {
-        packets: group.iter().filter_map(|it| it.packets).reduce(u64::saturating_add),
-        confidence: group.iter().map(|it| it.confidence).fold(worst.confidence, Ord::max),
-        at_least: group.iter().any(|it| it.at_least),
+    let mut sum = Finding {
         out_of: None,
         place: Place::default(),
         path: Vec::new(),
@@ -93,7 +90,9 @@ fn sum(group: &[&Finding]) -> Finding {
             worst.summary,
         ),
         ..worst.clone()
-    }
+    };
+    group[1..].iter().for_each(|other| sum.add_count(other));
+    sum
 }
 
 fn causes(host: &Host) -> String {

@@ -58,6 +58,14 @@ pub fn raise_memory(view: &View, finding: &mut Finding, setting: &str, level: &s
     finding.remedy(text, view.set_sysctls(view.nowhere(), &[(setting, Value::Triple(larger))]));
 }
 
+pub fn raise_mtu(view: &View, narrow: Spot, wanted: Option<u32>, finding: &mut Finding) {
+    let name = view.the_device(narrow);
+    finding.remedy(
+        format!("Raise the MTU of {name} if its network allows it, or lower the sender's."),
+        wanted.and_then(|mtu| view.fix_device(narrow, DeviceChange::Mtu(mtu))),
+    );
+}
+
 /// Asks for a device's `txqueuelen`, if the input names the device.
 pub fn show_link(view: &View, spot: Spot) -> Option<Command> {
     Some(view.command(spot, command!("ip link show dev {}", view.device_name(spot)?)))

@@ -36,10 +36,7 @@ fn too_long<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, loss: &Loss<'a>) {
     finding.summary = format!(
         "{name}{mtu} refused {frames} as too long: most likely a sender on this network has a larger MTU."
     );
-    finding.remedy(
-        format!("Raise the MTU of {name} if its network allows it, or lower the sender's."),
-        None,
-    );
+    raise_mtu(view, loss.spot, None, finding);
 }
 
 fn too_short(view: &View, ledger: &mut Ledger, loss: &Loss) {
