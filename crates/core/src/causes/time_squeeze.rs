@@ -1,7 +1,7 @@
 //! A CPU's turn at receiving ended with work left.
 
 use super::prelude::*;
-use crate::view::Change;
+use crate::view::Delta;
 
 impl Cause {
     pub const TIME_SQUEEZE: Self = Self::new("time-squeeze");
@@ -28,7 +28,7 @@ is the one that counts drops.
 Nothing needs to change. A larger budget helps only if a NIC's ring overflows at the same time.";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
-    let total = |name| Change::sum(view.softnet.iter().filter_map(|(_, cpu)| cpu.moved(name)));
+    let total = |name| Delta::sum(view.softnet.iter().filter_map(|(_, cpu)| cpu.moved(name)));
     // The counter is host-wide, and says nothing about chosen namespaces.
     let Some(squeezes) = total("time_squeeze").filter(|_| !view.recording.scoped) else { return };
     let finding = ledger.remark(RULE.cause, Confidence::Confirmed, view.nowhere());
