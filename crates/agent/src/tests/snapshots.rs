@@ -9,7 +9,8 @@ use dropsleuth_linux::clock::Clock;
 
 use crate::Hooks;
 use crate::config::Config;
-use crate::daemon::{Agent, lock};
+use crate::daemon::Agent;
+use crate::locking::lock;
 use crate::recorder::Recorder;
 
 const SNAPSHOTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../cli/tests/snapshots");
