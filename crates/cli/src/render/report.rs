@@ -118,7 +118,7 @@ fn facts(finding: &Finding, most_evidence: usize) -> Vec<Fact> {
     }
     for (label, list) in [((Good, "Fix"), &finding.remedies), ((Bold, "Next"), &finding.next_steps)]
     {
-        for (index, Advice { text, command }) in list.iter().enumerate() {
+        for (index, Advice { text, command, .. }) in list.iter().enumerate() {
             facts.push(Fact { command: command.clone(), ..nth(index, label, text) });
         }
     }
