@@ -7,6 +7,7 @@ pub mod census;
 pub mod changes;
 pub mod diff;
 mod finding;
+pub mod firewall;
 pub mod format;
 mod ledger;
 pub mod model;

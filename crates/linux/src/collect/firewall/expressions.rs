@@ -1,8 +1,8 @@
 //! From the expressions of an nftables rule to its conditions and action.
 
-use super::condition::{Condition, Field, Values};
+use dropsleuth_core::firewall::{Action, Condition, Field, Rule, Values};
+
 use super::nftables::{number, text};
-use super::ruleset::{Action, Rule};
 use super::xtables;
 use crate::netlink::{Attributes, Bytes};
 

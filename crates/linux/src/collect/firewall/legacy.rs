@@ -3,10 +3,11 @@
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+use dropsleuth_core::firewall::{
+    Action, Chain, Condition, Field, Hook, Position, Rule, Ruleset, family,
+};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
-use super::condition::{Condition, Field};
-use super::ruleset::{Action, Chain, Hook, Position, Rule, Ruleset, family};
 use super::{Budget, xtables};
 use crate::collect::files;
 use crate::netlink::Bytes;

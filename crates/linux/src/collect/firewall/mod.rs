@@ -3,25 +3,21 @@
 //! Rulesets can be huge. Unless the trace has seen firewall drops, only small ones are read, and
 //! no ruleset is kept between readings.
 
-mod condition;
 mod expressions;
 mod legacy;
 mod nftables;
 mod oracle;
-mod packet;
 mod reader;
-mod ruleset;
-mod walk;
 mod xtables;
 
 use std::collections::HashMap;
 use std::io;
 use std::time::Instant;
 
+use dropsleuth_core::firewall::Ruleset;
 use dropsleuth_core::model::{Namespace, NetnsId, Snapshot};
 
 use self::reader::Reader;
-use self::ruleset::Ruleset;
 use super::gaps::Gaps;
 use super::place::{Reach, Visitor};
 use super::{Collector, Depth, Module};

@@ -3,10 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 
+use dropsleuth_core::firewall::{Action, Chain, Condition, Hook, Position, Rule, Ruleset};
+
 use super::Budget;
-use super::condition::Condition;
 use super::expressions::{self, VerdictMap};
-use super::ruleset::{Action, Chain, Hook, Position, Rule, Ruleset};
 use crate::netlink::{Attributes, Bytes, Netlink, Request};
 
 const GET_TABLE: u16 = 0xa01;

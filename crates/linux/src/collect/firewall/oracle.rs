@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use dropsleuth_core::firewall::{Chain, Oracle};
+
 use super::nftables;
-use super::ruleset::Chain;
-use super::walk::Oracle;
 use crate::collect::routes::{self, LOCAL, UNICAST};
 use crate::netlink::Netlink;
 

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Instant;
 
+use dropsleuth_core::firewall::{Ruleset, Walker};
 use dropsleuth_core::model::{DropRule, DropSite, Example, Firewall, Namespace, RuleId, Suspects};
 
 use super::oracle::Kernel;
-use super::ruleset::Ruleset;
-use super::walk::Walker;
 use crate::collect::Depth;
 use crate::collect::namespace::FACTS_LIFETIME;
 

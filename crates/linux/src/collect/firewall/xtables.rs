@@ -1,7 +1,9 @@
 //! iptables' matches and targets, which both its legacy and its nftables form use.
 
-use super::condition::{Condition, DESTINATION_PORT, Field, SOURCE_PORT, TCP_FLAGS, Values};
-use super::ruleset::{Action, Rule};
+use dropsleuth_core::firewall::{
+    Action, Condition, DESTINATION_PORT, Field, Rule, SOURCE_PORT, TCP_FLAGS, Values,
+};
+
 use crate::netlink::Bytes;
 
 pub fn add_match(rule: &mut Rule, name: &str, revision: u32, info: Bytes<'_>) {

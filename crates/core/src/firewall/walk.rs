@@ -5,7 +5,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
-use dropsleuth_core::model::{Device, DropSite, Example, RuleId};
+use crate::model::{Device, DropSite, Example, RuleId};
 
 use super::packet::Packet;
 use super::ruleset::{Action, Chain, Rule, Ruleset, family};

@@ -1,6 +1,6 @@
 //! What a rule asks of a packet, and how that is put in words.
 
-use crate::netlink::Bytes;
+use std::net::IpAddr;
 
 /// Values are bytes in the order that the kernel compares them in.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -74,14 +74,14 @@ impl Condition {
         false
     }
 
-    pub fn is_only_invalid(&self) -> bool {
+    pub(super) fn is_only_invalid(&self) -> bool {
         let invalid = 1u32.to_ne_bytes();
         *self == Self::equals(Field::ConntrackState, &[0; 4], true).masked(&invalid)
             || *self == Self::equals(Field::ConntrackState, &invalid, false)
     }
 
     /// Close to nft's words. `None` for what nft leaves unsaid, and `...` for what is not understood.
-    pub fn text(&self) -> Option<String> {
+    pub(super) fn text(&self) -> Option<String> {
         let name = match self.field {
             _ if self.is_only_invalid() => return Some("ct state invalid".to_owned()),
             Field::Family | Field::Ethertype => return None,
@@ -122,12 +122,13 @@ impl Condition {
     }
 
     fn value_text(&self, value: &[u8]) -> String {
-        let bytes = Bytes(value);
         match (self.field, value) {
             (Field::InName | Field::OutName, _) => {
-                format!("{}{}", bytes.text(), if value.contains(&0) { "" } else { "*" })
+                let end = value.iter().position(|&byte| byte == 0);
+                let name = String::from_utf8_lossy(&value[..end.unwrap_or(value.len())]);
+                format!("{name}{}", if end.is_some() { "" } else { "*" })
             }
-            (Field::InIndex | Field::OutIndex, _) => bytes.u32_at(0).unwrap_or(0).to_string(),
+            (Field::InIndex | Field::OutIndex, _) => u32::from_ne_bytes(padded(value)).to_string(),
             (Field::Protocol | Field::Network(9 | 6, 1), [number, ..]) => match number {
                 1 => "icmp".to_owned(),
                 6 => "tcp".to_owned(),
@@ -136,16 +137,21 @@ impl Condition {
                 other => other.to_string(),
             },
             (Field::Network(offset, _), _) => {
-                let mut whole = value.to_vec();
-                whole.resize(if matches!(offset, 12 | 16) { 4 } else { 16 }, 0);
-                let address = Bytes(&whole).address().map(|it| it.to_string()).unwrap_or_default();
+                let (address, all_bits) = match offset {
+                    12 | 16 => (IpAddr::from(padded::<4>(value)), 32),
+                    _ => (IpAddr::from(padded::<16>(value)), 128),
+                };
                 let bits = match self.mask.is_empty() {
                     true => value.len() * 8,
                     false => self.mask.iter().map(|byte| byte.count_ones() as usize).sum(),
                 };
-                if bits == whole.len() * 8 { address } else { format!("{address}/{bits}") }
+                if bits == all_bits { address.to_string() } else { format!("{address}/{bits}") }
             }
-            _ => bytes.be16_at(0).unwrap_or(0).to_string(),
+            _ => u16::from_be_bytes(value.first_chunk().copied().unwrap_or_default()).to_string(),
         }
     }
+}
+
+fn padded<const N: usize>(value: &[u8]) -> [u8; N] {
+    std::array::from_fn(|index| value.get(index).copied().unwrap_or(0))
 }

@@ -2,9 +2,7 @@
 
 use std::net::IpAddr;
 
-use dropsleuth_core::model::{
-    Device, DropSite, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Example, IP_PROTOCOL_TCP,
-};
+use crate::model::{Device, DropSite, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Example, IP_PROTOCOL_TCP};
 
 use super::condition::{Condition, Field, Values};
 use super::ruleset::family;

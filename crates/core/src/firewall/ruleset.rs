@@ -3,10 +3,9 @@
 use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use dropsleuth_core::model::{DropRule, Insertion, RuleId};
-use dropsleuth_core::text::shell_word;
-
 use super::condition::Condition;
+use crate::model::{DropRule, Insertion, RuleId};
+use crate::text::shell_word;
 
 /// Netfilter's numbers for protocol families.
 pub mod family {
