@@ -1,6 +1,7 @@
 //! Every touch of the kernel, and all `unsafe` code.
 
 pub mod apply;
+mod bpf;
 pub mod branch;
 pub mod caller;
 pub mod capture;

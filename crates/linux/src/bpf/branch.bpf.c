@@ -11,7 +11,6 @@ struct pt_regs {
 	unsigned long ip, flags;
 } __attribute__((preserve_access_index));
 
-// branch/probes.rs mirrors this.
 struct jump {
 	u64 taken, not_taken;
 	u64 truth_table; // one bit for each combination of the five flags: whether it jumps

@@ -7,7 +7,6 @@
 // The queue has room for this many examples besides the first of every site.
 enum { MAX_QUEUED_REPEATS = 1024 };
 
-// trace/layout.rs mirrors these two.
 struct socket_state {
 	u8 local[16], remote[16];
 	u32 queued, limit;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Counts TCP's retransmissions by peer. trace/layout.rs mirrors the struct.
+// Counts TCP's retransmissions by peer.
 #pragma once
 
 #include "content.h"

@@ -14,7 +14,6 @@ struct driver_layout {
 	u32 ring;          // in a queue; zero while unknown
 };
 
-// trace/rings.rs mirrors these.
 struct ring_layout {
 	u32 full_reason; // zero where the kernel has none
 	u32 kind, private_data;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// Describes one packet to the live stream. stream/layout.rs mirrors the structs.
+// Describes one packet to the live stream.
 #pragma once
 
 #include "packet.h"
@@ -15,7 +15,8 @@ struct address {
 struct settings {
 	u64 interval_ns, burst_ns; // one sample for each interval, with this much saved up
 	struct address hosts[MAX_CHOICES], masks[MAX_CHOICES];
-	u16 ports[MAX_CHOICES], vxlan_ports[MAX_CHOICES], geneve_ports[MAX_CHOICES];
+	u16 ports[MAX_CHOICES]; // in network order, unlike the tunnels' ports
+	u16 vxlan_ports[MAX_CHOICES], geneve_ports[MAX_CHOICES];
 	u8 protocols[MAX_CHOICES];
 	u32 host_count, port_count, protocol_count;
 	u32 filter_netns, filter_devices, withhold_reasons;

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
-// The maps that hold exact counts. trace/layout.rs mirrors these structs.
+// The maps that hold exact counts.
 #pragma once
 
 #include "packet.h"

@@ -11,12 +11,10 @@ use libbpf_rs::{Link, MapCore, MapFlags, MapHandle, ObjectBuilder};
 use libbpf_sys as sys;
 
 use super::flow::Fork;
+use crate::bpf::branch::jump as Jump;
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/branch.bpf.o"));
 const CLOSE_ON_EXEC: libc::c_ulong = 8;
-
-/// `struct jump` of `bpf/branch.bpf.c`: taken, not taken, and the truth table.
-type Jump = [u64; 3];
 
 pub struct Probes {
     links: Vec<Link>,
@@ -41,7 +39,7 @@ impl Probes {
         let mut probes = Self { links: Vec::new(), jumps: MapHandle::try_from(&jumps)? };
         let (cpus, mut refused) = (libbpf_rs::num_possible_cpus()?, Vec::new());
         for fork in forks {
-            let jump: Jump = [0, 0, fork.truth_table.into()];
+            let jump = Jump { truth_table: fork.truth_table.into(), ..Jump::default() };
             let values = vec![bytes_of(&jump).to_vec(); cpus];
             jumps.update_percpu(bytes_of(&fork.address), &values, MapFlags::ANY)?;
             match open_kprobe(kprobe_type, fork.address) {
@@ -61,7 +59,7 @@ impl Probes {
         let per_cpu = self.jumps.lookup_percpu(bytes_of(&address), MapFlags::ANY);
         let jumps = per_cpu.ok().flatten().unwrap_or_default();
         let jumps = jumps.iter().map(|bytes| pod_read_unaligned::<Jump>(bytes));
-        jumps.fold((0, 0), |sum, jump| (sum.0 + jump[0], sum.1 + jump[1]))
+        jumps.fold((0, 0), |sum, jump| (sum.0 + jump.taken, sum.1 + jump.not_taken))
     }
 }
 

@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use dropsleuth_core::model::{DropSite, Namespace, Recording, Snapshot, Tally, Tracing};
 use dropsleuth_core::tables::healthy;
 
-use super::layout::{Kind, KindTotal, text};
+use super::layout::{Kind, KindTotal};
 use super::program::Program;
 use super::{Filter, Why};
+use crate::bpf::text;
 use crate::trace::reasons::Reasons;
 use crate::trace::symbols::Symbols;
 

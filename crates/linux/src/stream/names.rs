@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 
 use dropsleuth_core::model::{IP_PROTOCOL_TCP, NetnsId, Socket, SocketKind};
 
-use super::layout::{Kind, Record, text};
+use super::layout::{Kind, Record};
 use super::{Location, Owner};
+use crate::bpf::text;
 use crate::collect::{Collector, Depth};
 use crate::netns;
 
@@ -73,7 +74,7 @@ impl Names {
     }
 
     /// `device` is the name that the kernel gave, if any.
-    pub fn locate(&mut self, kind: &Kind, device: &[u8]) -> Location {
+    pub fn locate(&mut self, kind: &Kind, device: &[i8]) -> Location {
         let device = text(device);
         let Some(netns) = kind.netns() else { return Location { netns: None, device } };
         let is_known = device.is_some()

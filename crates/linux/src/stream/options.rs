@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
+use bytemuck::cast;
 use dropsleuth_core::model::DropSite;
 
 use super::layout::{MAX_CHOICES, MAX_SNAP, STACK_BYTES, Settings};
@@ -120,8 +121,8 @@ impl StreamOptions {
         Settings {
             interval_ns: SECOND_NS / u64::from(self.rate.max(1)),
             burst_ns: BURST_SECONDS * SECOND_NS,
-            hosts: padded(&filter.hosts, |network| network.address.to_be_bytes()),
-            masks: padded(&filter.hosts, |network| network.mask.to_be_bytes()),
+            hosts: padded(&filter.hosts, |network| cast(network.address.to_be_bytes())),
+            masks: padded(&filter.hosts, |network| cast(network.mask.to_be_bytes())),
             ports: padded(&filter.ports, u16::to_be),
             vxlan_ports: padded(&tunnels.vxlan, |port| port),
             geneve_ports: padded(&tunnels.geneve, |port| port),

@@ -1,14 +1,18 @@
-//! The structs shared with `bpf/tally.h`, `bpf/example.h` and `bpf/resends.h`.
+//! What the structs of `bpf/tally.h`, `bpf/example.h` and `bpf/resends.h` mean.
 
 use std::net::{IpAddr, SocketAddr};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use dropsleuth_core::model::{
     Audience, Content, DropSite, Example, Flow, IP_PROTOCOL_TCP, Resending, Resent, RingFill,
     Socket, SocketKind, Station, Way,
 };
 
-use super::rings::{RingLayout, RingState};
+use crate::bpf::drops::socket_state as SocketState;
+pub use crate::bpf::drops::{
+    control as Control, example as Sample, resent as ResentKey, site as Key, tally as Count,
+};
+use crate::bpf::text;
 
 const DETAIL_OVERFLOW: u8 = 2;
 const RING_SHIFT: u8 = 4;
@@ -24,105 +28,6 @@ const CONTENTS: [Content; 8] = [
     Content::Chatter,
 ];
 pub const MAX_QUEUED_REPEATS: u32 = 1024;
-
-#[repr(C)]
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Pod, Zeroable)]
-pub struct Key {
-    pub location: u64,
-    pub reason: u32,
-    netns: u32,
-    ifindex: u32,
-    socket: u32,
-    entry: u32,
-    vlan: u16,
-    station: [u8; 6],
-    role: u8,
-    way: u8,
-    content: u8,
-    repeated: u8,
-    port: u16,
-    ethertype: u16,
-    ip_protocol: u8,
-    audience: u8,
-    detail: u8,
-    pub epoch: u8,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Count {
-    pub events: u64,
-    pub extra_segments: u64,
-    pub round: u32,
-    events_in_round: u32,
-    current_run: [u16; 2],
-    pub runs: u16,
-    pub longest_run: u16,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Control {
-    pub capacity: u32,
-    pub filter_netns: u32,
-    pub first_netns: [u32; 4],
-    pub withhold_reasons: u32,
-    pub firewall_reason: u32,
-    pub epoch: u32,
-    pub round: u32,
-    pub keys_deleted: u32,
-    pub repeats_taken: u32,
-    pub rings: RingLayout,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct SocketState {
-    local: [u8; 16],
-    remote: [u8; 16],
-    queued: u32,
-    limit: u32,
-    local_port: u16,
-    remote_port: u16,
-    family: u8,
-    socket_type: u8,
-    listening: u8,
-    buffer_chosen: u8,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Sample {
-    pub key: Key,
-    function: [u8; 64],
-    device: [u8; 16],
-    source: [u8; 16],
-    destination: [u8; 16],
-    socket: SocketState,
-    ring: RingState,
-    length: u32,
-    true_size: u32,
-    source_port: u16,
-    destination_port: u16,
-    segment_length: u16,
-    ip_version: u8,
-    ip_protocol: u8,
-    ttl: u8,
-    tcp_flags: u8,
-    has_ports: u8,
-    first: u8,
-    padding: [u8; 4],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct ResentKey {
-    peer: [u8; 16],
-    netns: u32,
-    port: u16,
-    family: u8,
-    what: u8,
-}
 
 impl ResentKey {
     pub fn describe(&self) -> Resent {
@@ -166,11 +71,11 @@ impl Key {
             content: numbered(CONTENTS, self.content),
             repeated: self.repeated != 0,
             way: numbered([Way::In, Way::Out], self.way),
-            entry: known(self.entry),
-            vlan: known(self.vlan),
+            entry: known(self.crossing.entry),
+            vlan: known(self.crossing.vlan),
             destination: None,
             station: numbered(
-                [Station::Sender(self.station), Station::Receiver(self.station)],
+                [Station::Sender(self.crossing.station), Station::Receiver(self.crossing.station)],
                 self.role,
             ),
         }
@@ -196,13 +101,13 @@ impl Sample {
     }
 
     pub fn device(&self) -> Option<String> {
-        text(&self.device).filter(|_| self.key.ifindex != 0)
+        text(&self.device).filter(|_| self.site.ifindex != 0)
     }
 
     pub fn example(&self) -> Example {
         let is_ip = self.ip_version != 0;
         let has_ports = self.has_ports != 0;
-        let socket = self.socket.describe(known(self.key.socket).map(u64::from));
+        let socket = self.socket.describe(known(self.site.socket).map(u64::from));
         Example {
             flow: is_ip.then(|| Flow {
                 ip_protocol: self.ip_protocol,
@@ -211,7 +116,7 @@ impl Sample {
                 ports: has_ports.then_some((self.source_port, self.destination_port)),
             }),
             // A buffer that is no packet has no network header to measure from.
-            length: if self.key.ethertype == 0 { 0 } else { self.length },
+            length: if self.site.ethertype == 0 { 0 } else { self.length },
             segment_length: known(self.segment_length).map(u32::from),
             has_route_back: None,
             true_size: self.true_size,
@@ -226,7 +131,7 @@ impl Sample {
 
 impl SocketState {
     fn describe(&self, inode: Option<u64>) -> Option<Socket> {
-        let kind = match i32::from(self.socket_type) {
+        let kind = match i32::from(self.r#type) {
             libc::SOCK_DGRAM => SocketKind::Udp,
             libc::SOCK_STREAM if self.listening != 0 => SocketKind::TcpListener,
             libc::SOCK_STREAM => SocketKind::Tcp,
@@ -259,8 +164,4 @@ fn numbered<T>(choices: impl IntoIterator<Item = T>, number: u8) -> Option<T> {
 fn address(bytes: [u8; 16], is_v4: bool) -> IpAddr {
     let [a, b, c, d, ..] = bytes;
     if is_v4 { [a, b, c, d].into() } else { bytes.into() }
-}
-
-fn text(bytes: &[u8]) -> Option<String> {
-    known(String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next()?).into_owned())
 }

@@ -231,7 +231,7 @@ impl Tracer {
         let capacity = self.program.control.capacity;
         for _ in 0..capacity + MAX_QUEUED_REPEATS {
             let Some(sample) = self.program.next_sample() else { break };
-            let key = sample.key;
+            let key = sample.site;
             if !self.reasons.is_drop(key.reason) {
                 continue;
             }

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use bytemuck::{Pod, Zeroable};
 use dropsleuth_core::model::RingSample;
 
 use super::btf::Btf;
+pub use crate::bpf::drops::ring_layout as RingLayout;
+use crate::bpf::drops::{driver_layout as DriverLayout, ring_state as RingState};
 
 struct Driver {
     /// The first of these that has the types is used; built-in drivers need none.
@@ -35,54 +36,26 @@ const MACVTAP: Driver = Driver {
 };
 const PRIVATE_DATA_ALIGNMENT: u32 = 32;
 
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct DriverLayout {
-    queues: u32,
-    count: u32,
-    ring: u32,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct RingLayout {
-    pub full_reason: u32,
-    kind: u32,
-    private_data: u32,
-    producer: u32,
-    consumer: u32,
-    size: u32,
-    slots: u32,
-    drivers: [DriverLayout; 2],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct RingState {
-    size: u32,
-    used: u32,
-    queue: u16,
-    queues: u16,
-    other_cpu: u32,
-}
-
 impl RingLayout {
     /// Fills in the drivers that are still unknown, and leaves those that the kernel does not tell.
     pub fn learn(&mut self, kernel: &Btf) {
-        for (index, driver) in [TUN, MACVTAP].iter().enumerate() {
-            if self.drivers[index].ring == 0 {
-                let mut modules = driver.modules.iter().filter_map(|name| kernel.module(name));
-                let found = modules.find_map(|module| self.of_driver(driver, &module));
-                if let Some(found) = found.or_else(|| self.of_driver(driver, kernel)) {
-                    self.drivers[index] = found;
-                }
-            }
+        self.tun = self.learnt(&TUN, self.tun, kernel);
+        self.macvtap = self.learnt(&MACVTAP, self.macvtap, kernel);
+    }
+
+    fn learnt(&mut self, driver: &Driver, known: DriverLayout, kernel: &Btf) -> DriverLayout {
+        if known.ring != 0 {
+            return known;
         }
+        let mut modules = driver.modules.iter().filter_map(|name| kernel.module(name));
+        let found = modules.find_map(|module| self.of_driver(driver, &module));
+        found.or_else(|| self.of_driver(driver, kernel)).unwrap_or(known)
     }
 
     /// The modules with types that [`Self::learn`] would look at now.
     pub fn modules_to_learn_from(&self) -> Vec<&'static str> {
-        let unknown = [TUN, MACVTAP].into_iter().zip(self.drivers).filter(|(_, it)| it.ring == 0);
+        let unknown =
+            [TUN, MACVTAP].into_iter().zip([self.tun, self.macvtap]).filter(|(_, it)| it.ring == 0);
         let modules = unknown.flat_map(|(driver, _)| driver.modules.iter().copied());
         modules.filter(|name| Path::new("/sys/kernel/btf").join(name).exists()).collect()
     }
