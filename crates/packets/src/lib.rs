@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod analyse;
 mod analysis;
 pub mod decode;
 pub mod file;
@@ -12,5 +13,6 @@ mod path;
 mod scan;
 pub mod summary;
 
-pub use analysis::{Analysis, Error, MOST_CAPTURES, Options, Source, analyse};
+pub use analyse::analyse;
+pub use analysis::{Analysis, Error, MOST_CAPTURES, Options, Source};
 pub use filter::Filter;

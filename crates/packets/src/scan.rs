@@ -7,7 +7,6 @@ use dropsleuth_core::text::{count, list};
 use crate::analysis::{Analysis, Error, Source};
 use crate::decode::{Decoder, Packet, Transport, Undecoded};
 use crate::file::{Frame, LinkType, ReadError, Reader, Recorded};
-use crate::flows::Totals;
 use crate::guess::Guesser;
 use crate::summary::{Capture, seconds};
 
@@ -97,18 +96,18 @@ impl<'a> Scan<'a> {
         self.reader.recorded()
     }
 
-    /// Adds this capture's counts, and any doubts about it, to the analysis.
-    pub fn conclude(self, totals: &Totals, analysis: &mut Analysis) {
+    /// Adds this capture's counts, with those `of_flows`, and any doubts about it, to the analysis.
+    pub fn conclude(self, of_flows: Capture, analysis: &mut Analysis) {
         let capture = Capture {
             file: self.source.file.clone(),
             name: self.source.name.clone(),
-            retransmissions: totals.troubles.retransmissions,
-            tcp_flows: totals.connections,
+            retransmissions: of_flows.retransmissions,
+            tcp_flows: of_flows.tcp_flows,
             seconds: seconds(self.latest.saturating_sub(self.earliest).max(0)),
-            missed_packets: totals.missed,
+            missed_packets: of_flows.missed_packets,
             capture_drops: self.reader.recorded().dropped,
             cut_short: self.reader.cut_short(),
-            flows: totals.worst.iter().map(|(_, sender)| sender.clone()).collect(),
+            flows: of_flows.flows,
             ..self.capture
         };
         let file = &capture.file;

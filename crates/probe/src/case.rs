@@ -9,8 +9,9 @@ use dropsleuth_core::setting::command;
 use dropsleuth_core::text::{count, list, number, share};
 use serde::{Deserialize, Serialize};
 
+use crate::wire::Testimony;
 use crate::wire::Transport;
-use crate::witness::{Testimony, Traffic};
+use crate::witness::Traffic;
 
 /// How far two hosts' clocks may differ, in seconds.
 const CLOCK_SLACK: f64 = 2.0;

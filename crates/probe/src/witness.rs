@@ -1,6 +1,6 @@
 //! What a host saw while a probe ran.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::mpsc::{self, Sender, TryRecvError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -8,14 +8,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use dropsleuth_core::model::{
     DropSite, Flow, IP_PROTOCOL_ICMP, IP_PROTOCOL_ICMPV6, IP_PROTOCOL_TCP, IP_PROTOCOL_UDP,
-    NetnsId, Recording,
+    Recording,
 };
-use dropsleuth_core::report::{Cause, Finding, Report};
+use dropsleuth_core::report::{Cause, Finding};
 use dropsleuth_core::view::View;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::Transport;
+use crate::wire::{Testimony, Transport};
 
 /// VXLAN (two), Geneve, WireGuard and IPsec: the probe's packets may be inside.
 const TUNNEL_PORTS: [u16; 5] = [4789, 8472, 6081, 51820, 4500];
@@ -25,17 +25,6 @@ const TUNNEL_PORTS: [u16; 5] = [4789, 8472, 6081, 51820, 4500];
 pub struct Traffic {
     pub transport: Transport,
     pub port: u16,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Testimony {
-    pub boot_id: Option<String>,
-    /// The watched namespaces, by their names in the findings.
-    pub namespaces: BTreeMap<String, NetnsId>,
-    pub report: Report,
-    /// For each finding, how many of its packets may have been the probe's.
-    pub related: Vec<u64>,
 }
 
 /// Watches the calling thread's namespace, and any others that the options name.

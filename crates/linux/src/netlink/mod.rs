@@ -40,12 +40,12 @@ impl Netlink {
         Self::open(None)
     }
 
-    /// Requests may load modules: see [`crate::collect::Module`].
+    /// Requests may load modules: ask `Module::is_safe_to_ask` first.
     pub fn sock_diag() -> io::Result<Self> {
         Self::open(Some(net::netlink::SOCK_DIAG))
     }
 
-    /// Opening and requests may load modules: see [`crate::collect::Module`].
+    /// Opening and requests may load modules: ask `Module::is_safe_to_ask` first.
     pub fn netfilter() -> io::Result<Self> {
         Self::open(Some(net::netlink::NETFILTER))
     }

@@ -78,7 +78,7 @@ impl Walk<'_> {
         self.finish(Transport::Tcp(tcp))
     }
 
-    /// Leaves the ports and numbers, if they were captured, for [`crate::guess`] to work with.
+    /// Leaves the ports and numbers, if they were captured, so that the rest can be guessed.
     #[cold]
     fn cut_tcp(&mut self) -> Undecoded {
         self.packet.transport = Transport::Other;

@@ -63,6 +63,17 @@ impl Symptom {
 }
 
 impl Totals {
+    /// What the flows tell of their capture.
+    pub fn capture(&self) -> summary::Capture {
+        summary::Capture {
+            retransmissions: self.troubles.retransmissions,
+            tcp_flows: self.connections,
+            missed_packets: self.missed,
+            flows: self.worst.iter().map(|(_, sender)| sender.clone()).collect(),
+            ..summary::Capture::default()
+        }
+    }
+
     pub(super) fn add(&mut self, connection: &Connection) {
         self.connections += 1;
         for (side, sender) in connection.senders.iter().enumerate() {

@@ -25,7 +25,7 @@ pub fn conclude(
     for (point, source) in points.into_iter().zip(sources) {
         devices.push(source.device.clone().or(point.scan.recorded().device.clone()));
         let flows = point.tracker.finish();
-        point.scan.conclude(&flows, &mut analysis);
+        point.scan.conclude(flows.capture(), &mut analysis);
         totals.push(flows);
     }
     let tally = &mut comparison.tally;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use dropsleuth_core::model::NetnsId;
+use dropsleuth_core::report::Report;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{HaloOrder, MeshOrder, RankLog, Sent};
-use crate::witness::Testimony;
 
 pub const LARGEST_REQUEST: usize = 128 << 10;
 pub const LARGEST_REPLY: usize = 32 << 20;
@@ -71,6 +72,18 @@ pub struct Notes {
     pub testimony: Option<Testimony>,
     /// Why there is no testimony, although a trusted caller asked for it.
     pub unwatched: Option<String>,
+}
+
+/// What a host saw while a probe ran.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Testimony {
+    pub boot_id: Option<String>,
+    /// The watched namespaces, by their names in the findings.
+    pub namespaces: BTreeMap<String, NetnsId>,
+    pub report: Report,
+    /// For each finding, how many of its packets may have been the probe's.
+    pub related: Vec<u64>,
 }
 
 /// A connection, and the number of a transaction on it.
