@@ -2,11 +2,12 @@
 #![no_main]
 
 use dropsleuth_conntrack::load;
-use dropsleuth_core::parse::conntrack;
+use dropsleuth_input::{clean, conntrack};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let _ = conntrack::listing(text, "listing");
-    let _ = if load::is_event_log(text) { load::from_events(text) } else { load::from_csv(text) };
+    let lines = clean::lines(text).map(|line| line.text);
+    let _ = if load::is_event_log(text) { load::from_events(lines) } else { load::from_csv(text) };
 });
 
 libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {

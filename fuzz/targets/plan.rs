@@ -3,15 +3,15 @@
 
 use dropsleuth_core::plan::{Journal, Plan, export};
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    if let Ok(plan) = Plan::read(bytes) {
+libfuzzer_sys::fuzz_target!(|file: &str| {
+    if let Ok(plan) = Plan::read(file) {
         export(&plan);
         let text = plan.to_text();
-        assert_eq!(Plan::read(text.as_bytes()).expect("what was written opens").to_text(), text);
+        assert_eq!(Plan::read(&text).expect("what was written opens").to_text(), text);
     }
-    if let Ok(journal) = Journal::read(bytes) {
+    if let Ok(journal) = Journal::read(file) {
         let text = journal.to_text();
-        assert_eq!(Journal::read(text.as_bytes()).expect("what was written opens").to_text(), text);
+        assert_eq!(Journal::read(&text).expect("what was written opens").to_text(), text);
     }
 });
 

@@ -1,10 +1,10 @@
 //! Pasted output.
 #![no_main]
 
-use dropsleuth_core::parse::{clean, text::TextReader};
+use dropsleuth_input::{decoded, text::TextReader};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Some(text) = clean::decode(bytes) else { return };
+    let text = std::io::read_to_string(decoded(bytes)).expect("any bytes make a text");
     let mut reader = TextReader::default();
     reader.begin("paste", "");
     if reader.read(&text).is_ok() {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bytesize::ByteSize;
 use dropsleuth_core::report::Cause;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -100,7 +101,6 @@ impl Config {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
         toml::from_str(text).map_err(|error| {
             let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
             let number = before.matches('\n').count() + 1;
@@ -134,13 +134,7 @@ fn duration(text: &str) -> Option<Duration> {
 }
 
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    let text = text.trim().to_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.trim_end_matches('b');
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |it| (it, 1024.0));
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-    let size = number.trim().parse::<f64>().ok().zip(power);
-    let size = size.map(|(number, power)| (number * base.powi(power as i32)) as u64);
+    let size = text.trim().parse().ok().map(|ByteSize(bytes)| bytes);
     size.filter(|&size| size >= SMALLEST_RECORD)
         .ok_or_else(|| "write a size of at least 1MB, such as 500MB or 2GiB".into())
 }
@@ -193,7 +187,7 @@ mod tests {
     #[test]
     fn the_shipped_file_shows_the_defaults_however_it_is_saved() {
         assert_eq!(Config::parse(SHIPPED).unwrap(), Config::default());
-        let saved = format!("\u{feff}{}", SHIPPED.replace('\n', "\r\n"));
+        let saved = SHIPPED.replace('\n', "\r\n");
         assert_eq!(Config::parse(&saved).unwrap(), Config::default());
     }
 

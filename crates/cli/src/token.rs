@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::text::shell_word;
 use subtle::ConstantTimeEq;
 
@@ -38,7 +38,7 @@ impl TokenArgs {
 fn read(path: &Path) -> Result<Token> {
     let (file, mut bytes) = (File::open(path)?, Vec::new());
     let found = file.metadata()?;
-    file.take(LONGEST as u64 + 1).read_to_end(&mut bytes)?;
+    dropsleuth_input::decoded(file).take(LONGEST as u64 + 1).read_to_end(&mut bytes)?;
     let token = Token::parse(&bytes)?.context("it is empty")?;
     ensure!(
         !found.is_file() || found.permissions().mode() & 0o066 == 0,
@@ -55,8 +55,9 @@ pub struct Token(String);
 impl Token {
     fn parse(bytes: &[u8]) -> Result<Option<Self>> {
         ensure!(bytes.len() <= LONGEST, "it is longer than {LONGEST} bytes");
-        let Ok(text) = str::from_utf8(bytes) else { bail!("it is not UTF-8 text") };
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = String::from_utf8_lossy(bytes);
+        let text = text.trim();
+        ensure!(!text.contains(char::REPLACEMENT_CHARACTER), "it is not UTF-8 text");
         ensure!(!text.contains(char::is_control), "a token is one line of plain text");
         ensure!(
             text.is_empty() || text.chars().count() >= SHORTEST,
@@ -88,7 +89,7 @@ mod tests {
 
     #[test]
     fn a_token_saved_by_any_editor_is_the_same() {
-        for saved in ["s3cret-s3cret", "\u{feff}s3cret-s3cret\r\n\r\n", "\n  s3cret-s3cret \t"] {
+        for saved in ["s3cret-s3cret", "s3cret-s3cret\r\n\r\n", "\n  s3cret-s3cret \t"] {
             let token = Token::parse(saved.as_bytes()).unwrap().unwrap();
             assert_eq!(token.expose(), "s3cret-s3cret");
             assert!(token.matches(b"s3cret-s3cret"));

@@ -6,11 +6,11 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use dropsleuth_core::parse::text::TextReader;
 
 use super::limits::Metered;
 use super::sosreport::{self, Part};
-use super::{Kind, Loader, sniff, text};
+use super::text::TextReader;
+use super::{Kind, Loader, pieces, sniff};
 
 /// A file of an unknown collection that is larger than this is taken for a log.
 const LARGEST_OUTPUT: u64 = 16 << 20;
@@ -60,9 +60,9 @@ impl<'l> Collection<'l> {
         let part = self.part(path);
         let budget = &mut self.loader.budget;
         match part {
-            Part::Log(inner) => text::search_log(&mut self.as_sosreport, input, inner)?,
+            Part::Log(inner) => pieces::search_log(&mut self.as_sosreport, input, inner)?,
             Part::Output(inner) => {
-                text::read_if_known(
+                pieces::read_if_known(
                     &mut self.as_sosreport,
                     input,
                     inner,
@@ -72,10 +72,10 @@ impl<'l> Collection<'l> {
             }
             Part::Other => match sniff(input)? {
                 (Kind::Other, mut input) if size > LARGEST_OUTPUT => {
-                    text::search_log(&mut self.as_loose_files, &mut input, path)?
+                    pieces::search_log(&mut self.as_loose_files, &mut input, path)?
                 }
                 (Kind::Other, mut input) => {
-                    text::read_if_known(
+                    pieces::read_if_known(
                         &mut self.as_loose_files,
                         &mut input,
                         path,

@@ -1,10 +1,14 @@
 //! Opens whatever the user gives, by content: recordings, text, folders and archives.
 #![forbid(unsafe_code)]
 
+pub mod clean;
 mod collection;
+pub mod conntrack;
+mod decode;
 mod limits;
+mod pieces;
 mod sosreport;
-mod text;
+pub mod text;
 mod whole;
 
 use std::io::{self, Cursor, Read};
@@ -13,9 +17,10 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_core::format;
 use dropsleuth_core::model::Recording;
-use dropsleuth_core::parse::text::{Parsed, TextReader, Unread};
 
+pub use self::decode::decoded;
 use self::limits::{Budget, DEEPEST_NESTING};
+use self::text::{Parsed, TextReader, Unread};
 pub use self::whole::{name_of, open, read_text, text_of};
 
 /// Enough to hold a tar header.
@@ -118,7 +123,7 @@ impl Loader {
             Kind::Unsupported(advice) => bail!("{advice}"),
             Kind::Other => {
                 let name = path.rsplit('/').next().unwrap_or(path);
-                text::read(
+                pieces::read(
                     &mut self.text,
                     &mut input,
                     name,

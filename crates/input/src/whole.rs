@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use dropsleuth_core::parse::clean;
+use anyhow::{Result, ensure};
+
+use crate::decode::{decoded, is_binary};
 
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
@@ -21,7 +22,7 @@ pub fn open(path: &Path) -> io::Result<Box<dyn Read>> {
     Ok(if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
 }
 
-/// A text of up to `mebibytes`, in whatever encoding it was saved.
+/// A text of up to `mebibytes`.
 pub fn read_text(path: &Path, mebibytes: u64) -> Result<String> {
     text_of(open(path)?, path, mebibytes)
 }
@@ -36,12 +37,9 @@ pub fn text_of(source: impl Read, path: &Path, mebibytes: u64) -> Result<String>
     let size = path.metadata().map_or(0, |file| file.len());
     check(size)?;
     let mut bytes = Vec::with_capacity(size as usize);
-    source.take(limit + 1).read_to_end(&mut bytes)?;
+    decoded(source).take(limit + 1).read_to_end(&mut bytes)?;
     check(bytes.len() as u64)?;
-    let text = clean::decode(&bytes).context("it is not text")?;
-    // Text that needed no change is not copied.
-    if text.as_bytes().as_ptr_range() == bytes.as_ptr_range() {
-        return Ok(String::from_utf8(bytes)?);
-    }
-    Ok(text.into_owned())
+    let text = String::from_utf8(bytes)?;
+    ensure!(!is_binary(&text), "it is not text");
+    Ok(text)
 }

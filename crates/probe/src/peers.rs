@@ -31,7 +31,7 @@ pub struct Unreachable {
 pub fn parse(text: &str, resolve: impl Fn(&str) -> Result<SocketAddr>) -> Result<Vec<Peer>> {
     let mut peers: Vec<Peer> = Vec::new();
     let (mut names, mut addresses) = (HashSet::new(), HashSet::new());
-    let text = text.replace("\r\n", "\n").replace('\u{feff}', "");
+    let text = text.replace("\r\n", "\n");
     for (index, line) in text.split(['\n', '\r']).enumerate() {
         let words: Vec<_> =
             line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
@@ -120,8 +120,7 @@ mod tests {
         let clean = read("a 10.0.0.1:7 syd\nb [fd00::2]:7 syd\nc 10.0.0.3:7\n").unwrap();
         let sites: Vec<_> = clean.iter().map(|peer| &peer.site).collect();
         assert_eq!(sites, ["syd", "syd", "c"]);
-        let untidy =
-            "\u{feff}# peers\r\n\r\n a\t10.0.0.1:7  syd \r\nb [fd00::2]:7 SYD\rc 10.0.0.3:7 # new";
+        let untidy = "# peers\r\n\r\n a\t10.0.0.1:7  syd \r\nb [fd00::2]:7 SYD\rc 10.0.0.3:7 # new";
         assert_eq!(read(untidy).unwrap(), clean);
     }
 

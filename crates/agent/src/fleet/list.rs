@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use dropsleuth_core::parse::clean;
 
 use super::{Trait, without_password};
 use crate::config::DEFAULT_PORT;
@@ -22,9 +21,8 @@ pub struct Entry {
 }
 
 /// An agent that is listed twice is taken once.
-pub fn parse(bytes: &[u8], options: &ClientOptions) -> Result<Vec<Entry>> {
-    let text = clean::decode(bytes).context("it is not text")?;
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+pub fn parse(text: &str, options: &ClientOptions) -> Result<Vec<Entry>> {
+    let text = text.replace("\r\n", "\n");
     let (mut entries, mut seen) = (Vec::new(), HashSet::new());
     for (index, line) in text.split(['\n', '\r']).enumerate() {
         let entry = entry(line, options).with_context(|| format!("line {}", index + 1))?;
@@ -81,14 +79,14 @@ fn entry(line: &str, options: &ClientOptions) -> Result<Option<Entry>> {
 mod tests {
     use super::*;
 
-    fn parse(bytes: &[u8]) -> Result<Vec<Entry>> {
-        super::parse(bytes, &ClientOptions::default())
+    fn parse(text: &str) -> Result<Vec<Entry>> {
+        super::parse(text, &ClientOptions::default())
     }
 
     #[test]
     fn a_bare_address_means_https_with_an_authority_or_a_token_that_leaves_the_host() {
         let urls = |options| -> Vec<_> {
-            let entries = super::parse(b"web\n[::1]:1\nhttp://db:2", &options).unwrap();
+            let entries = super::parse("web\n[::1]:1\nhttp://db:2", &options).unwrap();
             assert_eq!(entries[0].address, "web:9742");
             entries.into_iter().map(|entry| entry.url).collect()
         };
@@ -100,23 +98,20 @@ mod tests {
 
     #[test]
     fn a_list_as_people_save_it_is_the_same() {
-        let clean = parse(b"http://a:9742\nweb http://b:1 rack=r1\nhttps://c/x\n").unwrap();
+        let clean = parse("http://a:9742\nweb http://b:1 rack=r1\nhttps://c/x\n").unwrap();
         let names: Vec<_> = clean.iter().map(|entry| entry.name.as_deref()).collect();
         assert_eq!(names, [None, Some("web"), None]);
         assert_eq!(clean[1].labels, [("rack".into(), "r1".into())]);
-        let messy =
-            "\u{feff}# ours\r\n a \r\n\r\nweb,\tb:1/metrics rack=r1 # new\r\nA:9742\rHTTPS://c/x/";
-        let wide: Vec<u8> = messy.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(parse(messy.as_bytes()).unwrap(), clean);
-        assert_eq!(parse(&wide).unwrap(), clean);
+        let messy = "# ours\r\n a \r\n\r\nweb,\tb:1/metrics rack=r1 # new\r\nA:9742\rHTTPS://c/x/";
+        assert_eq!(parse(messy).unwrap(), clean);
     }
 
     #[test]
     fn a_mistake_is_named_by_its_line() {
         for bad in ["a:1 b:2", "a:port", "ftp://a", "rack=1", "one two three four"] {
-            let error = parse(format!("ok:1\r\n{bad}").as_bytes()).unwrap_err();
+            let error = parse(&format!("ok:1\r\n{bad}")).unwrap_err();
             assert_eq!(error.to_string(), "line 2", "{bad}");
         }
-        assert!(parse(b"# nothing\n").is_err());
+        assert!(parse("# nothing\n").is_err());
     }
 }

@@ -31,8 +31,7 @@ pub fn provider() -> Arc<CryptoProvider> {
 }
 
 fn pem_file(path: &Path) -> Result<Vec<u8>> {
-    let bytes = std::fs::read(path)?;
-    Ok(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).to_vec())
+    Ok(std::io::read_to_string(dropsleuth_input::decoded(std::fs::File::open(path)?))?.into())
 }
 
 pub fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {

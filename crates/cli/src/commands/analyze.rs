@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use dropsleuth_core::diagnose_all;
-use dropsleuth_core::parse::text::could_show_loss;
+use dropsleuth_input::text::could_show_loss;
 
 use crate::files::{self, Kind};
 use crate::output::{OutputArgs, Status};

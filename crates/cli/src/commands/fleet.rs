@@ -166,5 +166,5 @@ impl Args {
 fn read_list(path: &Path, options: &ClientOptions) -> Result<Vec<list::Entry>> {
     let text = dropsleuth_input::read_text(path, LARGEST_LIST_MIB)?;
     redaction::learn_list(&text);
-    list::parse(text.as_bytes(), options)
+    list::parse(&text, options)
 }

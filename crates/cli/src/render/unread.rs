@@ -1,7 +1,7 @@
 //! The lines of the input that were not understood.
 
-use dropsleuth_core::parse::text::Unread;
 use dropsleuth_core::text::count;
+use dropsleuth_input::text::Unread;
 use serde_json::{Value, json};
 
 use super::document::Tone::{Dim, Plain, Risk};

@@ -1,7 +1,7 @@
 //! The connections in the output of `conntrack -E -o timestamp`.
 
 use dropsleuth_core::census::{TCP, TcpState};
-use dropsleuth_core::parse::{clean, conntrack};
+use dropsleuth_core::parse::conntrack;
 use dropsleuth_core::text::count;
 use foldhash::HashMap;
 
@@ -25,13 +25,14 @@ pub fn is_event_log(text: &str) -> bool {
     text.lines().take(100).any(|line| split(line).is_some())
 }
 
-pub fn from_events(text: &str) -> Result<Recorded, LoadError> {
+/// Takes every line, so that an error can give its number.
+pub fn from_events(lines: impl Iterator<Item = String>) -> Result<Recorded, LoadError> {
     let (mut recorder, mut open) = (Recorder::default(), HashMap::default());
     let (usual, mut begun_earlier) = (Timeouts::default(), 0);
-    for line in clean::lines(text) {
-        let bad = |problem: String| LoadError::Line(line.number, problem);
-        let Some((stamp, event, rest)) = split(&line.text) else {
-            if conntrack::looks_like_entry(&line.text) {
+    for (line, number) in lines.zip(1..) {
+        let bad = |problem: String| LoadError::Line(number, problem);
+        let Some((stamp, event, rest)) = split(&line) else {
+            if conntrack::looks_like_entry(&line) {
                 return Err(bad("it has no [NEW], [UPDATE] or [DESTROY]".into()));
             }
             continue;

@@ -1,6 +1,4 @@
-//! Readers of the text that kernels and other tools print.
+//! Parsers of single lines and tables that kernels print.
 
-pub mod clean;
 pub mod conntrack;
 pub mod procfs;
-pub mod text;

@@ -42,8 +42,8 @@ impl Journal {
         Self { version: Version, purpose, boot_id, entries }
     }
 
-    pub fn read(bytes: &[u8]) -> Result<Self, FileError> {
-        stored::read(bytes, "journal")
+    pub fn read(text: &str) -> Result<Self, FileError> {
+        stored::read(text, "journal")
     }
 
     pub fn to_text(&self) -> String {

@@ -78,8 +78,8 @@ impl Step {
 }
 
 impl Plan {
-    pub fn read(bytes: &[u8]) -> Result<Self, FileError> {
-        let plan: Self = stored::read(bytes, "plan")?;
+    pub fn read(text: &str) -> Result<Self, FileError> {
+        let plan: Self = stored::read(text, "plan")?;
         let mut seen = BTreeSet::new();
         match plan.steps.iter().find(|step| !seen.insert(&step.setting)) {
             Some(step) => Err(FileError::Repeated(step.setting.to_string())),

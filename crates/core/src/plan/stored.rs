@@ -9,7 +9,6 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::{Entry, Step};
 use crate::model::Cause;
-use crate::parse::clean;
 use crate::setting::fields::{Fields, need, take_value};
 
 const VERSION: u64 = 1;
@@ -50,12 +49,13 @@ impl<'de> Deserialize<'de> for Version {
     }
 }
 
-pub(super) fn read<T: DeserializeOwned>(bytes: &[u8], what: &'static str) -> Result<T, FileError> {
-    let text = clean::decode(bytes).filter(|text| text.trim_start().starts_with('{'));
-    let text = text.ok_or(FileError::Foreign(what))?;
-    let whole: serde_json::Value = serde_json::from_str(&text)?;
+pub(super) fn read<T: DeserializeOwned>(text: &str, what: &'static str) -> Result<T, FileError> {
+    if !text.trim_start().starts_with('{') {
+        return Err(FileError::Foreign(what));
+    }
+    let whole: serde_json::Value = serde_json::from_str(text)?;
     match whole[format!("dropsleuth_{what}")].as_u64() {
-        Some(1..=VERSION) => Ok(serde_json::from_str(&text)?),
+        Some(1..=VERSION) => Ok(serde_json::from_str(text)?),
         Some(newer @ 1..) => Err(FileError::Newer(newer)),
         _ => Err(FileError::Foreign(what)),
     }

@@ -1,6 +1,6 @@
 //! Facts about kernels and drivers, kept as data.
 
-pub(crate) mod drivers;
+pub mod drivers;
 pub mod healthy;
 pub mod kernel;
 mod sent_frees;

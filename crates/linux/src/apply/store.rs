@@ -151,9 +151,9 @@ impl Store {
 }
 
 fn read(file: &Path) -> Result<Option<Journal>> {
-    let read = || match fs::read(file) {
+    let read = || match fs::read_to_string(file) {
         Err(error) if error.kind() == ErrorKind::NotFound => anyhow::Ok(None),
-        bytes => Ok(Some(Journal::read(&bytes?)?)),
+        text => Ok(Some(Journal::read(&text?)?)),
     };
     read().with_context(|| format!("cannot read the journal {}", file.display()))
 }

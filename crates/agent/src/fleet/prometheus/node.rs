@@ -7,8 +7,8 @@ use dropsleuth_core::model::{
     Conntrack, Counters, Device, FRAME_COLUMN, Host, Namespace, Qdisc, Recording, Snapshot,
     SoftnetCpu, Source,
 };
-use dropsleuth_core::parse::text::kind_of;
 use dropsleuth_core::report::{Finding, Unchecked};
+use dropsleuth_input::text::kind_of;
 
 use super::api::Server;
 use super::bonds;

@@ -11,7 +11,7 @@ use dropsleuth_conntrack::load::{self, Load, Recorded, Steady};
 use dropsleuth_conntrack::nat::Allocator;
 use dropsleuth_conntrack::sim::{self, MOST_CONNECTIONS, MOST_ENTRIES, Nat, Policy, Setup};
 use dropsleuth_core::text::number;
-use dropsleuth_input::{name_of, open, text_of, unpacked};
+use dropsleuth_input::{clean, name_of, open, text_of, unpacked};
 use dropsleuth_packets::file::{ReadError, Reader};
 
 use super::comparison::{Comparison, Trial};
@@ -243,5 +243,6 @@ fn read(path: &Path) -> Result<Recorded> {
         return Ok(load::from_capture(whole)?);
     }
     let text = text_of(unpacked(&mut whole)?, path, LARGEST_TEXT_MIB)?;
-    Ok(if load::is_event_log(&text) { load::from_events(&text) } else { load::from_csv(&text) }?)
+    let lines = clean::lines(&text).map(|line| line.text);
+    Ok(if load::is_event_log(&text) { load::from_events(lines) } else { load::from_csv(&text) }?)
 }

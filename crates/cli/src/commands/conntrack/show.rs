@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use dropsleuth_core::model::{Conntrack, Namespace, RangeFrom, Recording, Snapshot, Source};
-use dropsleuth_core::parse::conntrack;
 use dropsleuth_core::report::{Cause, Report, Severity, Unchecked};
 use dropsleuth_core::view::View;
-use dropsleuth_input::{name_of, read_text};
+use dropsleuth_input::{conntrack, name_of, read_text};
 use dropsleuth_linux::collect::Collector;
 
 use super::tables::{LIMIT, Tables};

@@ -88,5 +88,5 @@ impl PlanArgs {
 }
 
 fn read(path: &Path) -> Result<Plan> {
-    Ok(Plan::read(dropsleuth_input::read_text(path, LARGEST_PLAN_MIB)?.as_bytes())?)
+    Ok(Plan::read(&dropsleuth_input::read_text(path, LARGEST_PLAN_MIB)?)?)
 }

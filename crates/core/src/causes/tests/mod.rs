@@ -1,5 +1,4 @@
 mod ledger;
-mod nics;
 mod precedence;
 mod remedies;
 pub mod scene;

@@ -4,7 +4,6 @@ use crate::causes::RULES;
 use crate::causes::prelude::*;
 use crate::diagnose;
 use crate::model::{Recording, Socket, SocketKind};
-use crate::parse::text::TextReader;
 use crate::plan::plan;
 
 /// Whether one of the programs on this command line changes something.
@@ -70,13 +69,6 @@ fn fixed_by(recording: &Recording, commands: &[&str]) {
 fn asks_for(recording: &Recording, command: &str) {
     let (fixes, steps) = advice(recording);
     assert!(fixes.is_empty() && steps.contains(command), "{fixes:?}\n{steps}");
-}
-
-fn paste(text: &str) -> Recording {
-    let mut reader = TextReader::default();
-    reader.begin("paste", "");
-    reader.read(text).unwrap();
-    reader.finish().recordings.remove(0)
 }
 
 fn with_queue_only(scene: Scene, kind: SocketKind, queued: u64, drops: Option<u64>) -> Scene {
@@ -181,62 +173,15 @@ fn a_ring_is_never_shortened() {
 }
 
 #[test]
-fn a_qdisc_is_changed_at_the_limit_that_it_hit() {
-    let sent = " Sent 9000 bytes 90 pkt (dropped 64, overlimits 0 requeues 0)";
-    let codel = |place: &str, counters: &str| {
-        format!(
-            "qdisc fq_codel {place} limit 10240p flows 1024 memory_limit 32Mb\n{sent}\n  {counters}\n"
-        )
-    };
-    let (root, memory) =
-        ("8001: dev eth0 root", "maxpacket 1514 drop_overlimit 64 drop_overmemory 64");
-    let more_memory = "fq_codel memory_limit 134217728";
-    fixed_by(
-        &paste(&codel(root, memory)),
-        &[&format!("tc qdisc replace dev eth0 root {more_memory}")],
-    );
-    fixed_by(
-        &paste(&codel(root, "maxpacket 1514 drop_overlimit 64")),
-        &["tc qdisc replace dev eth0 root fq_codel limit 41000"],
-    );
-    fixed_by(&paste(&codel(root, "maxpacket 1514 drop_overlimit 0")), &[]);
-    fixed_by(&paste(&codel("8001: root", memory)), &[]);
-    asks_for(&paste(&codel(root, "")), "tc -s qdisc show dev eth0");
-
-    let shaped =
-        format!("qdisc htb 1: dev eth0 root\n{sent}\n{}", codel("2: dev eth0 parent 1:10", memory));
-    fixed_by(
-        &paste(&shaped),
-        &[
-            &format!("tc qdisc replace dev eth0 parent 1:10 {more_memory}"),
-            "tc qdisc del dev eth0 root",
-        ],
-    );
-    let queues =
-        ["0: dev eth0 parent :2", "0: dev eth0 parent :1"].map(|place| codel(place, memory));
-    fixed_by(
-        &paste(&format!("qdisc mq 0: dev eth0 root\n{sent}\n{}", queues.concat())),
-        &[&format!(
-            "tc qdisc replace dev eth0 root handle 1: mq && for queue in 1 2; \
-             do tc qdisc replace dev eth0 parent 1:$queue {more_memory}; done"
-        )],
-    );
-
-    let fq = |counters| {
-        paste(&format!(
-            "qdisc fq 1: dev eth0 root limit 10000p flow_limit 100p\n{sent}\n  {counters}\n"
-        ))
-    };
-    fixed_by(
-        &fq("gc 0 highprio 0 flows_plimit 64"),
-        &["tc qdisc replace dev eth0 root fq flow_limit 1000"],
-    );
-    fixed_by(&fq("gc 0 highprio 0"), &["tc qdisc replace dev eth0 root fq limit 40000"]);
-    let cake = |used| {
-        paste(&format!(
-            "qdisc cake 1: dev eth0 root bandwidth unlimited\n{sent}\n memory used: {used} of 4Mb\n"
-        ))
-    };
-    fixed_by(&cake("4196352b"), &["tc qdisc replace dev eth0 root cake memlimit 33554432"]);
-    fixed_by(&cake("140800b"), &[]);
+fn a_command_that_only_looks_is_a_next_step_in_its_namespace() {
+    for counter in ["rx_missed_errors", "rx_crc_errors", "rx_length_errors", "rx_dropped"] {
+        let scene = Scene::counters().device("eth0", None).link(counter, 900);
+        let finding = diagnose(&scene.build()).findings.remove(0);
+        assert!(finding.remedies.iter().all(|remedy| remedy.command.is_none()), "{counter}");
+        let mut commands = finding.next_steps.iter().filter_map(|step| step.command.as_deref());
+        assert!(
+            commands.any(|command| command.starts_with("ip netns exec lab ethtool")),
+            "{counter}"
+        );
+    }
 }

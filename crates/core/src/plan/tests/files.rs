@@ -7,33 +7,30 @@ const JOURNAL: &str = include_str!("journal-v1.json");
 
 fn refusal(from: &str, to: &str) -> String {
     assert!(PLAN.contains(from), "{from}");
-    Plan::read(PLAN.replacen(from, to, 1).as_bytes()).unwrap_err().to_string()
+    Plan::read(&PLAN.replacen(from, to, 1)).unwrap_err().to_string()
 }
 
 #[test]
 fn files_of_version_1_open_and_survive_being_written_again() {
-    let plan = Plan::read(PLAN.as_bytes()).unwrap();
+    let plan = Plan::read(PLAN).unwrap();
     assert_eq!(super::changes(&plan)[9], "rps-cpus of eth0 queue 0: none -> 1,64-65");
     assert_eq!((plan.steps.len(), plan.manual.len()), (20, 1));
-    assert_eq!(Plan::read(plan.to_text().as_bytes()).unwrap(), plan);
+    assert_eq!(Plan::read(&plan.to_text()).unwrap(), plan);
 
-    let journal = Journal::read(JOURNAL.as_bytes()).unwrap();
+    let journal = Journal::read(JOURNAL).unwrap();
     assert_eq!(
         (journal.purpose, &journal.entries[0].old),
         (Purpose::Unconfirmed, &Value::Number(0))
     );
     assert_eq!(journal.entries[0].ifindex, Some(4));
-    assert_eq!(Journal::read(journal.to_text().as_bytes()).unwrap(), journal);
+    assert_eq!(Journal::read(&journal.to_text()).unwrap(), journal);
 }
 
 #[test]
 fn a_plan_as_editors_save_it_is_the_same_plan() {
     let typed = PLAN.replace("\"new\": 1000", "\"new\": \" 1000\"").replace("\"off\"", "\"OFF\"");
-    let saved = format!("\u{feff}\r\n{}", typed.replace('\n', "\r\n"));
-    let utf16: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [saved.as_bytes(), &utf16] {
-        assert_eq!(Plan::read(bytes).unwrap(), Plan::read(PLAN.as_bytes()).unwrap());
-    }
+    let saved = format!("\r\n{}", typed.replace('\n', "\r\n"));
+    assert_eq!(Plan::read(&saved).unwrap(), Plan::read(PLAN).unwrap());
 }
 
 #[test]
@@ -69,7 +66,7 @@ fn an_edit_that_is_not_a_known_typed_setting_is_refused_with_its_line() {
 
 #[test]
 fn every_step_is_exported_or_said_to_be_left_out() {
-    let export = export(&Plan::read(PLAN.as_bytes()).unwrap());
+    let export = export(&Plan::read(PLAN).unwrap());
     let [sysctls, rules, domain] = &export.files[..] else { panic!("{export:?}") };
     assert!(sysctls.text.ends_with("\nnet.core.rmem_max = 4194304\n"));
     for action in [
@@ -89,6 +86,6 @@ fn every_step_is_exported_or_said_to_be_left_out() {
 
 #[test]
 fn a_device_name_cannot_break_out_of_a_udev_rule() {
-    let plan = Plan::read(PLAN.replace("\"tap0\"", r#""a\",RUN+=\"b""#).as_bytes()).unwrap();
+    let plan = Plan::read(&PLAN.replace("\"tap0\"", r#""a\",RUN+=\"b""#)).unwrap();
     assert!(export(&plan).files.iter().all(|file| !file.text.contains("RUN+=\"b")));
 }

@@ -226,7 +226,7 @@ proptest! {
         let core = |cpu: &u32| cpu % (nodes * cores);
         let cores_of = |tid: u32| after[&tid].iter().map(core).collect::<Cpus>();
 
-        prop_assert_eq!(&Plan::read(plan.to_text().as_bytes()).unwrap(), &plan);
+        prop_assert_eq!(&Plan::read(&plan.to_text()).unwrap(), &plan);
         prop_assert!(after.values().all(|cpus| !cpus.is_empty() && cpus.is_subset(&all.0)));
         for (task, &(_, is_pinned, libvirt, is_starved)) in host.tasks.iter().zip(&vms) {
             let pid = task.process.pid;

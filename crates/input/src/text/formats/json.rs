@@ -1,63 +1,60 @@
 //! JSON among the text: `ip -j link`, `iperf3 -J`, `tc -j qdisc` and `nstat -j`.
 
+use dropsleuth_core::model::{Interval, Lacp, Qdisc};
 use serde_json::Value;
 
-use super::facts::{Format, Owner};
-use super::words::only_if;
-use super::{Row, TextReader, ip_link, load_tests};
-use crate::model::{Interval, Lacp, Qdisc};
+use super::ip_link;
+use crate::text::block::{Block, Reader, Row};
+use crate::text::facts::{Format, Owner};
+use crate::text::words::only_if;
 
 /// Parsed JSON takes some tens of times the room of its text.
 const LONGEST: usize = 16 << 20;
 
 /// The value so far, while its brackets are open.
 #[derive(Default)]
-pub struct State {
+pub struct Json {
     text: String,
     depth: usize,
     in_string: bool,
     after_backslash: bool,
 }
 
-impl State {
-    pub fn is_open(&self) -> bool {
-        self.depth > 0
-    }
-}
-
-pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
-    let state = &mut reader.state.json;
-    let opened = row.text.trim_start_matches(['[', ' ']);
-    let begins = row.text == "["
-        || opened
-            .strip_prefix('{')
-            .is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with('"'));
-    only_if(state.is_open() || begins)?;
-    for character in row.text.chars() {
-        match character {
-            _ if std::mem::take(&mut state.after_backslash) => {}
-            '\\' => state.after_backslash = true,
-            '"' => state.in_string = !state.in_string,
-            '[' | '{' if !state.in_string => state.depth += 1,
-            ']' | '}' if !state.in_string => state.depth = state.depth.saturating_sub(1),
-            _ => {}
+impl Reader for Json {
+    fn read(&mut self, block: &mut Block, row: &Row) -> Option<()> {
+        let opened = row.text.trim_start_matches(['[', ' ']);
+        let begins = row.text == "["
+            || opened
+                .strip_prefix('{')
+                .is_some_and(|rest| rest.is_empty() || rest.trim_start().starts_with('"'));
+        only_if(block.is_mid_value || begins)?;
+        for character in row.text.chars() {
+            match character {
+                _ if std::mem::take(&mut self.after_backslash) => {}
+                '\\' => self.after_backslash = true,
+                '"' => self.in_string = !self.in_string,
+                '[' | '{' if !self.in_string => self.depth += 1,
+                ']' | '}' if !self.in_string => self.depth = self.depth.saturating_sub(1),
+                _ => {}
+            }
         }
-    }
-    state.text.push_str(row.text);
-    if state.is_open() && state.text.len() <= LONGEST {
-        return Some(());
-    }
-    let value: Value = serde_json::from_str(&std::mem::take(state).text).ok()?;
-    match &value {
-        Value::Array(items) => only_if(
-            items
-                .iter()
-                .filter_map(|item| link(reader, item).or_else(|| qdisc(reader, item)))
-                .count()
-                > 0,
-        ),
-        _ => {
-            iperf(reader, &value).or_else(|| nstat(reader, &value)).or_else(|| link(reader, &value))
+        self.text.push_str(row.text);
+        block.is_mid_value = self.depth > 0 && self.text.len() <= LONGEST;
+        if block.is_mid_value {
+            return Some(());
+        }
+        let value: Value = serde_json::from_str(&std::mem::take(self).text).ok()?;
+        match &value {
+            Value::Array(items) => only_if(
+                items
+                    .iter()
+                    .filter_map(|item| link(block, item).or_else(|| qdisc(block, item)))
+                    .count()
+                    > 0,
+            ),
+            _ => iperf(block, &value)
+                .or_else(|| nstat(block, &value))
+                .or_else(|| link(block, &value)),
         }
     }
 }
@@ -74,8 +71,8 @@ fn numbers(object: &Value) -> impl Iterator<Item = (&str, u64)> {
         .filter_map(|(name, value)| Some((name.as_str(), value.as_u64()?)))
 }
 
-fn link(reader: &mut TextReader, item: &Value) -> Option<()> {
-    let device = reader.select_device(item["ifname"].as_str()?);
+fn link(block: &mut Block, item: &Value) -> Option<()> {
+    let device = block.select_device(item["ifname"].as_str()?);
     let (info, text) = (&item["linkinfo"], |value: &Value| value.as_str().map(str::to_owned));
     (device.ifindex, device.mtu, device.txqueuelen) =
         (small(&item["ifindex"]), small(&item["mtu"]), small(&item["txqlen"]));
@@ -104,23 +101,23 @@ fn link(reader: &mut TextReader, item: &Value) -> Option<()> {
             numbers(&item["stats64"][direction]).chain(numbers(&item["stats"][direction]))
         {
             let is_whole = ["multicast", "collisions", "carrier_changes"].contains(&name);
-            reader.count_link(
+            block.count_link(
                 Format::Json,
                 &if is_whole { name.to_owned() } else { format!("{direction}_{name}") },
                 value,
             );
         }
     }
-    reader.state.device = None;
+    block.device = None;
     Some(())
 }
 
-fn qdisc(reader: &mut TextReader, item: &Value) -> Option<()> {
+fn qdisc(block: &mut Block, item: &Value) -> Option<()> {
     let (kind, handle) = (item["kind"].as_str()?, item["handle"].as_str()?);
     let device = item["dev"]
         .as_str()
-        .map(|name| reader.facts.device_index(name))
-        .unwrap_or_else(|| reader.current_device());
+        .map(|name| block.facts.device_index(name))
+        .unwrap_or_else(|| block.current_device());
     let options = numbers(&item["options"])
         .filter(|(name, _)| ["limit", "flow_limit", "rate"].contains(name));
     let qdisc = Qdisc {
@@ -130,24 +127,24 @@ fn qdisc(reader: &mut TextReader, item: &Value) -> Option<()> {
         options: options.map(|(name, value)| (name.to_owned().into(), value)).collect(),
         ..Qdisc::default()
     };
-    if let Some(index) = reader.facts.qdisc_index(device, qdisc) {
+    if let Some(index) = block.facts.qdisc_index(device, qdisc) {
         numbers(item).for_each(|(name, value)| {
-            reader.count(Format::Json, Owner::Qdisc(device, index), name, value)
+            block.count(Format::Json, Owner::Qdisc(device, index), name, value)
         });
     }
     Some(())
 }
 
-fn nstat(reader: &mut TextReader, value: &Value) -> Option<()> {
+fn nstat(block: &mut Block, value: &Value) -> Option<()> {
     only_if(value["kernel"].is_object())?;
     numbers(&value["kernel"])
-        .for_each(|(name, value)| reader.count(Format::Json, Owner::Protocols, name, value));
+        .for_each(|(name, value)| block.count(Format::Json, Owner::Protocols, name, value));
     Some(())
 }
 
-fn iperf(reader: &mut TextReader, value: &Value) -> Option<()> {
+fn iperf(block: &mut Block, value: &Value) -> Option<()> {
     let (intervals, end) = (value["intervals"].as_array()?, &value["end"]);
-    let measurement = load_tests::begin(reader, "iperf3");
+    let measurement = block.begin_measuring("iperf3");
     measurement.target = value["start"]["connecting_to"]["host"].as_str().map(str::to_owned);
     let interval = |interval: &Value| Interval {
         bytes: interval["sum"]["bytes"].as_u64().unwrap_or(0),
@@ -161,6 +158,6 @@ fn iperf(reader: &mut TextReader, value: &Value) -> Option<()> {
     measurement.sent = end["sum"]["packets"].as_u64();
     measurement.lost =
         end["sum"]["lost_packets"].as_u64().max(end["sum_received"]["lost_packets"].as_u64());
-    load_tests::end(reader);
+    block.measurement = None;
     Some(())
 }

@@ -2,55 +2,12 @@
 
 use std::borrow::Cow;
 
-/// How much of a file is looked at to tell its encoding.
-const SNIFFED: usize = 4096;
-
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Line {
     /// Counted from 1.
     pub number: usize,
     /// Indentation is kept; a line that was only markup is empty.
     pub text: String,
-}
-
-/// Text in UTF-8, UTF-16 or Latin-1, with or without a byte order mark. `None` for binary data.
-pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));
-        char::decode_utf16(units).map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
-    };
-    let start = &bytes[..bytes.len().min(SNIFFED)];
-    let is_mostly_zero = |offset: usize| {
-        start.iter().skip(offset).step_by(2).filter(|&&byte| byte == 0).count() * 5
-            > start.len() * 2
-    };
-    let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => Cow::Owned(utf16(rest, u16::from_le_bytes)),
-        [0xfe, 0xff, rest @ ..] => Cow::Owned(utf16(rest, u16::from_be_bytes)),
-        _ if is_mostly_zero(1) => Cow::Owned(utf16(bytes, u16::from_le_bytes)),
-        _ if is_mostly_zero(0) => Cow::Owned(utf16(bytes, u16::from_be_bytes)),
-        _ => utf8_or_latin1(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)),
-    };
-    let is_binary = |c: &char| c.is_ascii_control() && !"\t\n\r\x1b\x07\x08\x0c\x0f".contains(*c);
-    let (seen, binary) = text
-        .chars()
-        .take(SNIFFED)
-        .fold((0, 0), |(seen, binary), c| (seen + 1, binary + usize::from(is_binary(&c))));
-    (binary * 25 <= seen).then_some(text)
-}
-
-fn utf8_or_latin1(bytes: &[u8]) -> Cow<'_, str> {
-    if let Ok(text) = std::str::from_utf8(bytes) {
-        return Cow::Borrowed(text);
-    }
-    let chunks = bytes.utf8_chunks();
-    Cow::Owned(
-        chunks
-            .flat_map(|chunk| {
-                chunk.valid().chars().chain(chunk.invalid().iter().map(|&byte| char::from(byte)))
-            })
-            .collect(),
-    )
 }
 
 /// The lines of a text, without line ends, colour codes, quoting, fences or arrows.
@@ -82,10 +39,13 @@ fn without_terminal_codes(line: &str) -> String {
             },
             '\x08' => drop(plain.pop()),
             '\r' => plain.clear(),
+            // Characters without width.
             '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{ad}' => {}
             '\u{2010}'..='\u{2013}' | '\u{2212}' => plain.push('-'),
             '\u{201c}' | '\u{201d}' => plain.push('"'),
             '\t' => plain.push('\t'),
+            // Among counters, a byte that is not UTF-8 is nearly always Windows' no-break space.
+            char::REPLACEMENT_CHARACTER => plain.push(' '),
             other if other.is_whitespace() => plain.push(' '),
             other if other.is_control() => {}
             other => plain.push(other),
@@ -173,30 +133,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_encoding_gives_the_same_text() {
-        let text = "rx_dropped: 48\r\n";
-        let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-        for bytes in [
-            [b"\xef\xbb\xbf", text.as_bytes()].concat(),
-            [b"\xff\xfe", &little[..]].concat(),
-            [b"\xfe\xff", &big[..]].concat(),
-            little,
-            big,
-        ] {
-            assert_eq!(decode(&bytes).unwrap(), text);
-        }
-        assert_eq!(decode(b"caf\xe9").unwrap(), "café");
-        assert_eq!(decode(b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x03\0>\0"), None);
-    }
-
-    #[test]
     fn decoration_comes_off() {
         for line in [
             "> > rx_dropped: 48\r",
             "\x1b[01;31m\x1b[Krx_dropped\x1b[m\x1b[K: 48",
             "rx_dropped:\u{a0}**48**   <------- here",
             "`rx_dropped: 48`",
+            "rx_dropped:\u{fffd}48",
             "&gt; rx\\_dropped:&nbsp;48<br>",
             "---> rx_dropped: 48 ← this",
         ] {

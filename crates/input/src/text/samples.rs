@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use dropsleuth_core::model::{
+    Counters, Device, NeighbourTable, Recording, Snapshot, SoftnetCpu, Source, step,
+};
+use dropsleuth_core::text::{list, number};
+
 use super::facts::{Facts, Format, Group, Owner, Reading};
-use super::{infer, trace_events};
-use crate::model::step;
-use crate::model::{Counters, Device, NeighbourTable, Recording, Snapshot, SoftnetCpu, Source};
-use crate::text::{list, number};
+use super::infer;
 
 type Chosen = BTreeMap<(usize, Owner), Group>;
 
@@ -15,7 +17,7 @@ const MOST_COPIED_ENTRIES: usize = 100_000;
 
 pub fn into_recording(mut facts: Facts) -> Recording {
     facts.namespace();
-    trace_events::add_buffer_events(&mut facts);
+    std::mem::take(&mut facts.buffer_events).add_to(&mut facts.skeleton.drops);
     facts.skeleton.machine = infer::machine(&facts);
     rehome_internal_ports(&mut facts);
     let mut chosen = Chosen::new();

@@ -1,9 +1,11 @@
+mod drivers;
+mod qdiscs;
+
+use dropsleuth_core::diagnose_all;
+use dropsleuth_core::report::{Cause, Report};
 use proptest::prelude::*;
 
 use super::*;
-use crate::diagnose_all;
-use crate::report::Cause;
-use crate::report::Report;
 
 fn parse(text: &str) -> Parsed {
     let mut reader = TextReader::default();

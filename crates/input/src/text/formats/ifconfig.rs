@@ -1,9 +1,10 @@
 //! `ifconfig`, in the layout of net-tools 2 and in the older one that BusyBox keeps, and `netstat -i`.
 
-use super::facts::Format;
-use super::words::{after, integer, only_if, starts_with_any, value_of};
-use super::{Row, TextReader};
-use crate::model::{Device, DeviceRef};
+use dropsleuth_core::model::{Device, DeviceRef};
+
+use crate::text::block::{Block, Row};
+use crate::text::facts::Format;
+use crate::text::words::{after, integer, only_if, starts_with_any, value_of};
 
 /// ifconfig's words for a counter, and netlink's. It folds several of the latter into each.
 const COUNTERS: &[(&str, &str)] = &[
@@ -31,22 +32,22 @@ const OTHER_LINES: &[&str] = &[
     "Kernel Interface table",
 ];
 
-pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+pub fn read(block: &mut Block, row: &Row) -> Option<()> {
     match row.words[..] {
         [name, flags, ..] if flags.starts_with("flags=") => {
-            let device = reader.select_device(name.strip_suffix(':')?);
+            let device = block.select_device(name.strip_suffix(':')?);
             set_flags(device, &flags.split(['<', ',', '>']).collect::<Vec<_>>());
         }
         [name, "Link", encapsulation, ..] if encapsulation.starts_with("encap:") => {
-            reader.select_device(name);
+            block.select_device(name);
         }
         [direction @ ("RX" | "TX"), first, ..] if !first.starts_with("bytes:") => {
-            return counters(reader, row, direction);
+            return counters(block, row, direction);
         }
         _ if value_of(&row.words, "MTU:").is_some()
             && value_of(&row.words, "Metric:").is_some() =>
         {
-            set_flags(reader.device_facts(), &row.words);
+            set_flags(block.device_facts(), &row.words);
         }
         _ => only_if(starts_with_any(row.text, OTHER_LINES))?,
     }
@@ -60,7 +61,7 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
     };
     let (mtu, txqueuelen) = (setting("mtu", "MTU:"), setting("txqueuelen", "txqueuelen:"));
     if mtu.or(txqueuelen).is_some() {
-        let device = reader.device_facts();
+        let device = block.device_facts();
         (device.mtu, device.txqueuelen) = (mtu.or(device.mtu), txqueuelen.or(device.txqueuelen));
     }
     Some(())
@@ -82,7 +83,7 @@ pub fn set_bond_role(device: &mut Device, is_bond: bool, is_port: bool) {
     }
 }
 
-fn counters(reader: &mut TextReader, row: &Row, direction: &str) -> Option<()> {
+fn counters(block: &mut Block, row: &Row, direction: &str) -> Option<()> {
     let words: Vec<&str> = row.words[1..]
         .iter()
         .flat_map(|word| word.split(':'))
@@ -94,13 +95,13 @@ fn counters(reader: &mut TextReader, row: &Row, direction: &str) -> Option<()> {
         .collect();
     only_if(!found.is_empty() && words.get(1).is_some_and(|word| integer(word).is_some()))?;
     for (name, value) in found {
-        reader.count_link(Format::Ifconfig, &format!("{}_{name}", direction.to_lowercase()), value);
+        block.count_link(Format::Ifconfig, &format!("{}_{name}", direction.to_lowercase()), value);
     }
     Some(())
 }
 
 /// A row of `netstat -i`, which ends in eight counters and the flags.
-pub fn netstat_row(reader: &mut TextReader, row: &Row) -> Option<()> {
+pub fn read_table(block: &mut Block, row: &Row) -> Option<()> {
     const COLUMNS: [&str; 8] = [
         "rx_packets",
         "rx_errors",
@@ -119,13 +120,13 @@ pub fn netstat_row(reader: &mut TextReader, row: &Row) -> Option<()> {
         matches!(numbers.len(), 9 | 10) && flags.chars().all(|flag| "ABDLMNOPRUmsd".contains(flag)),
     )?;
     let numbers: Vec<u64> = numbers.iter().map(|word| integer(word)).collect::<Option<_>>()?;
-    let device = reader.select_device(name);
+    let device = block.select_device(name);
     device.mtu = numbers[0].try_into().ok();
     device.carrier = Some(flags.contains('R'));
     set_bond_role(device, flags.contains('m'), flags.contains('s'));
     for (name, value) in COLUMNS.iter().zip(&numbers[numbers.len() - COLUMNS.len()..]) {
-        reader.count_link(Format::Netstat, name, *value);
+        block.count_link(Format::Netstat, name, *value);
     }
-    reader.state.device = None;
+    block.device = None;
     Some(())
 }

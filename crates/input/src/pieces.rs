@@ -2,20 +2,22 @@
 
 use std::io::Read;
 
-use anyhow::{Context, Result, ensure};
-use dropsleuth_core::parse::clean;
-use dropsleuth_core::parse::text::TextReader;
+use anyhow::{Result, ensure};
+use dropsleuth_core::causes::log_lines;
 
+use super::decode::{decoded, is_binary};
 use super::limits::{Budget, LONGEST_LINE};
+use super::text::TextReader;
 
 const PIECE: u64 = 2 << 20;
 
 /// Calls `take` with pieces that end at the end of a line, until it returns false.
-fn pieces(input: &mut dyn Read, mut take: impl FnMut(&[u8]) -> Result<bool>) -> Result<()> {
+/// The input must be decoded already.
+fn pieces(mut input: impl Read, mut take: impl FnMut(&str) -> Result<bool>) -> Result<()> {
     let mut buffer = Vec::new();
-    while input.take(PIECE).read_to_end(&mut buffer)? as u64 == PIECE {
+    while input.by_ref().take(PIECE).read_to_end(&mut buffer)? as u64 == PIECE {
         let Some(newline) = memchr::memrchr(b'\n', &buffer) else {
-            clean::decode(&buffer[..4096]).context(BINARY)?;
+            ensure!(!is_binary(&String::from_utf8_lossy(&buffer[..4096])), BINARY);
             ensure!(
                 buffer.len() <= LONGEST_LINE,
                 "it has a line longer than the limit of {} MiB",
@@ -23,15 +25,12 @@ fn pieces(input: &mut dyn Read, mut take: impl FnMut(&[u8]) -> Result<bool>) -> 
             );
             continue;
         };
-        // In little-endian UTF-16, a zero byte completes the newline.
-        let end =
-            newline + 1 + usize::from(buffer.get(newline + 1) == Some(&0) && newline % 2 == 0);
-        if !take(&buffer[..end])? {
+        if !take(str::from_utf8(&buffer[..=newline])?)? {
             return Ok(());
         }
-        buffer.drain(..end);
+        buffer.drain(..=newline);
     }
-    take(&buffer).map(drop)
+    take(str::from_utf8(&buffer)?).map(drop)
 }
 
 const BINARY: &str = "it is binary data, and neither a recording nor an archive";
@@ -46,11 +45,11 @@ pub fn read(
 ) -> Result<()> {
     let (before, mut is_empty) = (reader.understood(), true);
     reader.begin(name, source);
-    pieces(input, |piece| {
-        let text = clean::decode(piece).context(BINARY)?;
+    pieces(decoded(input), |text| {
+        ensure!(!is_binary(text), BINARY);
         is_empty &= text.trim().is_empty();
-        budget.spend_text(&text)?;
-        reader.read(&text)?;
+        budget.spend_text(text)?;
+        reader.read(text)?;
         Ok(true)
     })?;
     ensure!(!is_empty, "it is empty");
@@ -70,9 +69,13 @@ pub fn read_if_known(
     budget: &mut Budget,
 ) -> Result<bool> {
     const TRIED: u64 = 32 << 10;
-    let mut start = Vec::new();
-    input.take(TRIED).read_to_end(&mut start)?;
-    let Some(text) = clean::decode(&start) else { return Ok(false) };
+    let (mut input, mut start) = (decoded(input), Vec::new());
+    input.by_ref().take(TRIED).read_to_end(&mut start)?;
+    // It may end inside a character.
+    let text = String::from_utf8_lossy(&start);
+    if is_binary(&text) {
+        return Ok(false);
+    }
     let mut trial = TextReader::of_one_moment();
     trial.begin(name, source);
     let is_long_json = start.len() as u64 == TRIED && text.trim_start().starts_with(['[', '{']);
@@ -80,10 +83,12 @@ pub fn read_if_known(
         return Ok(false);
     }
     reader.begin(name, source);
-    pieces(&mut start.as_slice().chain(input), |piece| {
-        let Some(text) = clean::decode(piece) else { return Ok(false) };
-        budget.spend_text(&text)?;
-        reader.read(&text)?;
+    pieces(start.as_slice().chain(input), |text| {
+        if is_binary(text) {
+            return Ok(false);
+        }
+        budget.spend_text(text)?;
+        reader.read(text)?;
         Ok(true)
     })?;
     Ok(true)
@@ -92,8 +97,7 @@ pub fn read_if_known(
 /// Searches a log of any size for the few messages that matter.
 pub fn search_log(reader: &mut TextReader, input: &mut dyn Read, name: &str) -> Result<()> {
     const MOST_LINES: usize = 1000;
-    let finders: Vec<_> =
-        dropsleuth_core::causes::log_lines().map(memchr::memmem::Finder::new).collect();
+    let finders: Vec<_> = log_lines().map(memchr::memmem::Finder::new).collect();
     let (mut lines_before, mut left) = (0, MOST_LINES);
     let count_lines = |bytes: &[u8]| memchr::memchr_iter(b'\n', bytes).count();
     reader.begin(name, "");

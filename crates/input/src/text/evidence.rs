@@ -1,7 +1,9 @@
 //! Tells input that could show loss from input that only describes a host.
 
-use crate::model::{Counters, Device, Namespace, Recording, Snapshot, Socket, SocketKind};
-use crate::tables::drivers;
+use dropsleuth_core::model::{
+    Counters, Device, Namespace, Recording, Snapshot, Socket, SocketKind,
+};
+use dropsleuth_core::tables::drivers;
 
 /// Whether finding no loss in this recording would mean anything.
 pub fn could_show_loss(recording: &Recording) -> bool {

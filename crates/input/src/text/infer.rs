@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use dropsleuth_core::model::{Device, DeviceRef, Irq, Machine, Namespace, Nic, Snapshot};
+use dropsleuth_core::tables::drivers;
+use dropsleuth_core::text::list;
+
 use super::facts::Facts;
-use crate::model::{Device, DeviceRef, Irq, Machine, Namespace, Nic, Snapshot};
-use crate::tables::drivers;
-use crate::text::list;
 
 const KINDS_BY_NAME: &[(&str, &[&str])] = &[
     ("macvtap", &["macvtap", "mvtap"]),

@@ -1,10 +1,11 @@
 //! The host and its settings: sysctl, uname, uptime, os-release, and files of one value under /proc and /sys.
 
-use super::command::device_in_path;
-use super::facts::{Format, Owner};
-use super::words::{integer, only_if, starts_with_any};
-use super::{Row, TextReader};
-use crate::parse::procfs;
+use dropsleuth_core::parse::procfs;
+
+use crate::text::block::{Block, Row};
+use crate::text::command::device_in_path;
+use crate::text::facts::{Format, Owner};
+use crate::text::words::{integer, only_if, starts_with_any};
 
 /// The rest of `net.` is the same in every namespace, or does not bear on loss.
 const HOST_WIDE: &[&str] = &[
@@ -22,27 +23,27 @@ const OTHER_SYSCTLS: &[&str] =
 const OS_RELEASE: &[&str] =
     &["NAME=", "VERSION", "ID=", "ID_LIKE=", "HOME_URL=", "SUPPORT_URL=", "BUG_REPORT_URL="];
 
-pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+pub fn read(block: &mut Block, row: &Row) -> Option<()> {
     if let Some(name) = row.text.strip_prefix("PRETTY_NAME=") {
-        reader.facts.recording.host.os = Some(name.trim_matches('"').to_owned());
+        block.facts.recording.host.os = Some(name.trim_matches('"').to_owned());
         return Some(());
     }
-    if starts_with_any(row.text, OS_RELEASE) || uname(reader, row).is_some() {
+    if starts_with_any(row.text, OS_RELEASE) || uname(block, row).is_some() {
         return Some(());
     }
-    if let Some(seconds) = uptime(reader, row) {
-        reader.facts.recording.host.uptime.get_or_insert(seconds);
+    if let Some(seconds) = uptime(block, row) {
+        block.facts.recording.host.uptime.get_or_insert(seconds);
         return Some(());
     }
     if let Some((name, value)) =
         row.text.split_once('=').filter(|(name, _)| !name.trim().contains([' ', ':']))
     {
-        return sysctl(reader, name.trim(), value);
+        return sysctl(block, name.trim(), value);
     }
     // `grep . FILE...` puts the path before the value.
     match row.text.split_once(':').filter(|(path, _)| path.starts_with('/')) {
-        Some((path, value)) => file_value(reader, path, value.trim()),
-        None => file_value(reader, &reader.command.path.clone()?, row.text),
+        Some((path, value)) => file_value(block, path, value.trim()),
+        None => file_value(block, &block.command.path.clone()?, row.text),
     }
 }
 
@@ -54,7 +55,7 @@ fn is_release(word: &str) -> bool {
         && word.parse::<std::net::IpAddr>().is_err()
 }
 
-fn uname(reader: &mut TextReader, row: &Row) -> Option<()> {
+fn uname(block: &mut Block, row: &Row) -> Option<()> {
     let (name, release) = match row.words[..] {
         ["Linux", name, release, ..] if is_release(release) => {
             (Some(name).filter(|name| *name != "version"), release)
@@ -62,13 +63,13 @@ fn uname(reader: &mut TextReader, row: &Row) -> Option<()> {
         ["Linux" | "Kernel:" | "kernel:", release, ..] if is_release(release) => (None, release),
         [release]
             if is_release(release)
-                && (release.contains('-') || reader.command.runs("uname") > 0) =>
+                && (release.contains('-') || block.command.runs("uname") > 0) =>
         {
             (None, release)
         }
         _ => return None,
     };
-    let host = &mut reader.facts.recording.host;
+    let host = &mut block.facts.recording.host;
     host.kernel = Some(release.to_owned());
     host.kernel_build =
         row.text.find('#').map(|at| row.text[at..].to_owned()).or(host.kernel_build.take());
@@ -77,11 +78,11 @@ fn uname(reader: &mut TextReader, row: &Row) -> Option<()> {
 }
 
 /// `/proc/uptime`, `uptime -p`, or the line that `uptime`, `w` and `top` begin with.
-fn uptime(reader: &TextReader, row: &Row) -> Option<u64> {
+fn uptime(block: &Block, row: &Row) -> Option<u64> {
     const UNITS: &[(&str, u64)] =
         &[("min", 60), ("hour", 3600), ("day", 86_400), ("week", 604_800), ("year", 31_536_000)];
     if row.words[0] != "up" && !row.text.contains("load average") {
-        let alone = Some(row.text).filter(|_| reader.command.runs("uptime") > 0);
+        let alone = Some(row.text).filter(|_| block.command.runs("uptime") > 0);
         return procfs::uptime_line(row.text.strip_prefix("/proc/uptime:").or(alone)?);
     }
     let span = |part: &str| match part.split_whitespace().collect::<Vec<_>>()[..] {
@@ -97,7 +98,7 @@ fn uptime(reader: &TextReader, row: &Row) -> Option<u64> {
     row.text.split_once("up ")?.1.split(',').map_while(span).reduce(u64::saturating_add)
 }
 
-fn sysctl(reader: &mut TextReader, name: &str, value: &str) -> Option<()> {
+fn sysctl(block: &mut Block, name: &str, value: &str) -> Option<()> {
     let value = value.split_whitespace().collect::<Vec<_>>().join(" ");
     let name = match name {
         "net.nf_conntrack_max" | "net.ipv4.netfilter.ip_conntrack_max" => {
@@ -109,36 +110,32 @@ fn sysctl(reader: &mut TextReader, name: &str, value: &str) -> Option<()> {
     let is_per_device =
         name.contains(".conf.") || name.contains(".neigh.") && !name.contains(".default.");
     if name == "kernel.osrelease" {
-        reader.facts.recording.host.kernel = Some(value);
+        block.facts.recording.host.kernel = Some(value);
     } else if name.ends_with("_conntrack_count") {
-        reader.facts.namespace().conntrack.get_or_insert_default().entries = Some(integer(&value)?);
+        block.facts.namespace().conntrack.get_or_insert_default().entries = Some(integer(&value)?);
     } else if !name.starts_with("net.") {
         only_if(starts_with_any(name, OTHER_SYSCTLS))?;
     } else if HOST_WIDE.iter().any(|part| name.contains(part)) {
-        reader.facts.set_sysctl(true, name, value);
+        block.facts.set_sysctl(true, name, value);
     } else if !name.ends_with("_key")
         && (!is_per_device || name.ends_with(".rp_filter") || name.ends_with(".forwarding"))
     {
-        reader.facts.set_sysctl(false, name, value);
+        block.facts.set_sysctl(false, name, value);
     }
     Some(())
 }
 
-fn file_value(reader: &mut TextReader, path: &str, value: &str) -> Option<()> {
+fn file_value(block: &mut Block, path: &str, value: &str) -> Option<()> {
     if let Some((_, name)) = path.split_once("proc/sys/") {
-        return sysctl(
-            reader,
-            &name.replace('.', "\0").replace('/', ".").replace('\0', "/"),
-            value,
-        );
+        return sysctl(block, &name.replace('.', "\0").replace('/', ".").replace('\0', "/"), value);
     }
     let device =
-        reader.facts.device_index(device_in_path(path).filter(|_| !path.contains("net/bonding/"))?);
+        block.facts.device_index(device_in_path(path).filter(|_| !path.contains("net/bonding/"))?);
     let file = path.rsplit('/').next()?;
-    let facts = reader.facts.device(device);
+    let facts = block.facts.device(device);
     match file {
         _ if path.contains("/statistics/") => {
-            reader.count(Format::Sysfs, Owner::Link(device), file, integer(value)?)
+            block.count(Format::Sysfs, Owner::Link(device), file, integer(value)?)
         }
         "mtu" => facts.mtu = Some(value.parse().ok()?),
         "tx_queue_len" => facts.txqueuelen = Some(value.parse().ok()?),

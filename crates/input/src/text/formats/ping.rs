@@ -1,8 +1,9 @@
 //! `ping`.
 
-use super::words::{before, integer, only_if, starts_with_any};
-use super::{Row, TextReader, load_tests};
-use crate::report::Cause;
+use dropsleuth_core::report::Cause;
+
+use crate::text::block::{Block, Row};
+use crate::text::words::{before, integer, only_if, starts_with_any};
 
 /// What an ICMP error says of the cause.
 const ERRORS: &[(&str, Cause)] = &[
@@ -20,10 +21,10 @@ const ERRORS: &[(&str, Cause)] = &[
     ("operation not permitted", Cause::FIREWALL_DROP),
 ];
 
-pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+pub fn read(block: &mut Block, row: &Row) -> Option<()> {
     let words = &row.words[..];
     if let ["PING", target, ..] = *words {
-        let measurement = load_tests::begin(reader, "ping");
+        let measurement = block.begin_measuring("ping");
         measurement.target = target.split('(').next().map(str::to_owned);
         measurement.size = before(words, "bytes")
             .into_iter()
@@ -32,15 +33,15 @@ pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
     } else if row.text.contains("packets transmitted") {
         let sent = integer(words[0])?;
         let received = row.text.split(", ").nth(1)?.split(' ').next().and_then(integer)?;
-        let measurement = load_tests::current(reader, "ping");
+        let measurement = block.measuring("ping");
         (measurement.sent, measurement.lost) = (Some(sent), Some(sent.saturating_sub(received)));
-        load_tests::end(reader);
+        block.measurement = None;
     } else if row.text.starts_with("From ") && row.text.contains("icmp_seq")
         || row.text.starts_with("ping: ")
     {
         let text = row.text.to_lowercase();
         let (_, cause) = ERRORS.iter().find(|(words, _)| text.contains(words))?;
-        let measurement = load_tests::current(reader, "ping");
+        let measurement = block.measuring("ping");
         measurement.refusal = Some((*cause, row.text.chars().take(120).collect()));
     } else {
         let is_reply = row.text.contains("bytes from") && row.text.contains("seq=");

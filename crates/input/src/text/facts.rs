@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::model::{Device, DropSite, Namespace, Origin, Qdisc, Recording, Snapshot, SocketKind};
+use dropsleuth_core::model::{
+    Device, DropSite, Namespace, Origin, Qdisc, Recording, Snapshot, SocketKind,
+};
+
+use super::buffer_events::BufferEvents;
 
 pub const MOST_FACTS: usize = 1_000_000;
 /// Of a longer series, readings from the middle are left out.
@@ -67,7 +71,7 @@ pub struct Facts {
     /// nstat was run so that it prints increases, not totals.
     pub nstat_increases: bool,
     /// The traced events of each kind, where several kinds tell of the same packet.
-    pub buffer_events: super::trace_events::BufferEvents,
+    pub buffer_events: BufferEvents,
     pub sockets: HashMap<(usize, SocketKey), usize>,
     /// By number: the name, and the count on each CPU.
     pub interrupts: BTreeMap<u16, (String, Vec<u64>)>,

@@ -1,9 +1,6 @@
 //! What the counters of particular drivers mean, as `analyze` is given them.
 
-use crate::diagnose_all;
-use crate::parse::text::TextReader;
-use crate::report::Cause;
-use crate::report::{Confidence, Report, Severity};
+use dropsleuth_core::report::{Cause, Confidence, Report, Severity};
 
 /// `driver` may be empty; counters are `name=value`, with `link.` before a link statistic.
 fn report(driver: &str, counters: &str) -> Report {
@@ -14,12 +11,7 @@ fn report(driver: &str, counters: &str) -> Report {
             None => format!("{name}: {value}\n"),
         };
     }
-    let mut reader = TextReader::default();
-    reader.begin("paste", "");
-    reader.read(&text).unwrap();
-    let parsed = reader.finish();
-    assert_eq!(parsed.unread, []);
-    diagnose_all(&parsed.recordings)
+    super::report(&text)
 }
 
 #[test]
@@ -97,20 +89,5 @@ fn what_a_name_or_a_sum_only_suggests_is_hedged() {
         let [finding] = &report(driver, counters).findings[..] else { panic!("{counters}") };
         assert_eq!(finding.severity, severity, "{counters}");
         assert!(finding.confidence != Confidence::Confirmed && !finding.next_steps.is_empty());
-    }
-}
-
-#[test]
-fn a_command_that_only_looks_is_a_next_step_in_its_namespace() {
-    use super::scene::Scene;
-    for counter in ["rx_missed_errors", "rx_crc_errors", "rx_length_errors", "rx_dropped"] {
-        let scene = Scene::counters().device("eth0", None).link(counter, 900);
-        let finding = crate::diagnose(&scene.build()).findings.remove(0);
-        assert!(finding.remedies.iter().all(|remedy| remedy.command.is_none()), "{counter}");
-        let mut commands = finding.next_steps.iter().filter_map(|step| step.command.as_deref());
-        assert!(
-            commands.any(|command| command.starts_with("ip netns exec lab ethtool")),
-            "{counter}"
-        );
     }
 }

@@ -1,27 +1,32 @@
 //! Lines of dmesg, the journal and syslog.
 
-use super::words::{integer, only_if};
-use super::{Row, TextReader};
-use crate::model::LogLine;
+use std::sync::LazyLock;
 
-/// A message that bears on loss holds one of these.
+use dropsleuth_core::causes::log_lines;
+use dropsleuth_core::model::LogLine;
+
+use crate::text::block::{Block, Row};
+use crate::text::words::{integer, only_if};
+
+/// A message that bears on loss holds one of these. Listed once, since every line is searched.
+static KEYWORDS: LazyLock<Vec<&str>> = LazyLock::new(|| log_lines().collect());
 const MONTHS: &[&str] =
     &["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
 const MOST_LINES: usize = 10_000;
 
-pub fn read(reader: &mut TextReader, row: &Row) -> Option<()> {
+pub fn read(block: &mut Block, row: &Row) -> Option<()> {
     let message = message(row);
-    if crate::causes::log_lines().any(|keyword| row.text.contains(keyword)) {
+    if KEYWORDS.iter().any(|keyword| row.text.contains(keyword)) {
         let line = LogLine {
             text: message.unwrap_or(row.text).chars().take(300).collect(),
-            origin: reader.origin(),
+            origin: block.origin(),
         };
-        let log = &mut reader.facts.skeleton.log;
+        let log = &mut block.facts.skeleton.log;
         log.extend((log.len() < MOST_LINES).then_some(line));
         return Some(());
     }
     if let Some(rest) = message?.strip_prefix("Linux version ") {
-        reader.facts.recording.host.kernel = rest.split(' ').next().map(str::to_owned);
+        block.facts.recording.host.kernel = rest.split(' ').next().map(str::to_owned);
     }
     Some(())
 }

@@ -52,7 +52,7 @@ fn width(line: &Line) -> usize {
 
 fn unread_lines(block: &[Line], command: &Command) -> Vec<bool> {
     let mut trial = TextReader::default();
-    trial.start_command(command.clone());
+    trial.begin_block(command.clone());
     block.iter().map(|line| !trial.offer(&line.text)).collect()
 }
 

@@ -1,0 +1,37 @@
+//! One reader for each format.
+
+mod bonding;
+mod ethtool;
+mod ifconfig;
+mod ip_link;
+mod json;
+mod kernel_log;
+mod load_tests;
+mod ping;
+mod proc_tables;
+mod protocols;
+mod sockets;
+mod system;
+mod tc;
+mod trace_events;
+
+use super::block::Reader;
+
+/// Makes the readers of one block. Those that accept the least come first.
+pub const FORMATS: &[fn() -> Box<dyn Reader>] = &[
+    || Box::new(json::Json::default()),
+    || Box::new(trace_events::TraceEvents::default()),
+    || Box::new(kernel_log::read),
+    || Box::new(bonding::Bonding::default()),
+    || Box::new(proc_tables::Tables::default()),
+    || Box::new(ip_link::IpLink::default()),
+    || Box::new(ifconfig::read_table),
+    || Box::new(ifconfig::read),
+    || Box::new(tc::Tc::default()),
+    || Box::new(sockets::Sockets::default()),
+    || Box::new(load_tests::LoadTests::default()),
+    || Box::new(ping::read),
+    || Box::new(protocols::Protocols::default()),
+    || Box::new(system::read),
+    || Box::new(ethtool::Ethtool::default()),
+];
