@@ -2,6 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::Offset;
+
 pub const SECOND: u64 = 1_000_000;
 pub(crate) const MINUTE: u64 = 60 * SECOND;
 pub const HOUR: u64 = 60 * MINUTE;
@@ -115,18 +118,11 @@ impl std::str::FromStr for Moment {
 /// RFC 3339, of which the zone, the seconds or the whole time of day may be left out.
 fn date(text: &str) -> Option<u64> {
     let text = text.trim_end_matches("UTC").trim_end_matches('Z').trim_end();
-    let (local, east) = match text.rfind(['+', '-']).filter(|&at| at > "2026-03-01".len()) {
-        Some(at) => {
-            let zone = text[at..].replace(':', "");
-            let zone: i16 = zone.parse().ok().filter(|_| zone.len() == "+0100".len())?;
-            (text[..at].trim_end(), i64::from(zone / 100 * 60 + zone % 100))
-        }
-        None => (text, 0),
-    };
-    let parse = |rest| humantime::parse_rfc3339_weak(&format!("{local}{rest}")).ok();
-    let time = ["", ":00", " 00:00:00"].into_iter().find_map(parse)?;
-    micros(time.duration_since(SystemTime::UNIX_EPOCH).ok()?)
-        .checked_add_signed(-east * MINUTE as i64)
+    let text = text.replace(" +", "+").replace(" -", "-");
+    let pieces = Pieces::parse(&text).ok().filter(|it| it.time_zone_annotation().is_none())?;
+    let local = pieces.date().to_datetime(pieces.time().unwrap_or_default());
+    let time = pieces.to_numeric_offset().unwrap_or(Offset::UTC).to_timestamp(local).ok()?;
+    time.as_microsecond().try_into().ok()
 }
 
 #[cfg(test)]
@@ -141,16 +137,27 @@ mod tests {
             "2026-03-01T14:05:00Z",
             "2026-03-01 14:05:00 UTC",
             "2026-03-01T09:35:00-04:30",
+            "2026-03-01 15:05 +0100",
+            "2026-03-01 14:05:00.000 z",
             "1772373900",
             &at.to_string(),
         ];
         for text in dates {
             assert_eq!(text.parse(), Ok(at), "{text}");
         }
+        assert_eq!("2026-03-01".parse(), Ok(Moment::At(1_772_323_200 * SECOND)));
         for text in ["1h", " 1H ", "60m ago", "-1h", "3600", &Moment::Ago(HOUR).to_string()] {
             assert_eq!(text.parse(), Ok(Moment::Ago(HOUR)), "{text}");
         }
-        for text in ["", "soon", "nan", "2026-13-01", "1 parsec"] {
+        for text in [
+            "",
+            "soon",
+            "nan",
+            "2026-13-01",
+            "1969-12-31",
+            "2026-03-01 14:05[Asia/Tokyo]",
+            "1 parsec",
+        ] {
             assert!(text.parse::<Moment>().is_err(), "{text}");
         }
     }

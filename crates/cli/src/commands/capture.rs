@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
 use dropsleuth_core::report::Unchecked;
 use dropsleuth_linux::capture::{self, Captured, Tap};
 use dropsleuth_packets::decode::Decoder;
@@ -68,16 +69,8 @@ pub struct Args {
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let text = text.trim().to_uppercase();
-    let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let power =
-        ["", "K", "M", "G", "T"].iter().position(|it| *it == unit.trim_end_matches(['I', 'B']));
-    let bytes = power
-        .zip(digits.trim().parse::<f64>().ok())
-        .map(|(power, it)| it * 1024_f64.powi(power as i32));
-    bytes
-        .filter(|&bytes| bytes >= 1024.0)
-        .map(|bytes| bytes as u64)
+    let size = text.trim().parse().ok().map(|ByteSize(bytes)| bytes);
+    size.filter(|&bytes| bytes >= bytesize::KB)
         .ok_or("write a size of at least 1K, such as 50M or 2G")
 }
 
