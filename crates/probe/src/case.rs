@@ -9,8 +9,7 @@ use dropsleuth_core::setting::command;
 use dropsleuth_core::text::{count, list, number, share};
 use serde::{Deserialize, Serialize};
 
-use crate::wire::Testimony;
-use crate::wire::Transport;
+use crate::wire::{Testimony, Transport};
 use crate::witness::Traffic;
 
 /// How far two hosts' clocks may differ, in seconds.

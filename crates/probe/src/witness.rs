@@ -11,14 +11,12 @@ use dropsleuth_core::model::{
     Recording,
 };
 use dropsleuth_core::report::{Cause, Finding};
+use dropsleuth_core::tables::tunnel_ports;
 use dropsleuth_core::view::View;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::wire::{Testimony, Transport};
-
-/// VXLAN (two), Geneve, WireGuard and IPsec: the probe's packets may be inside.
-const TUNNEL_PORTS: [u16; 5] = [4789, 8472, 6081, 51820, 4500];
 
 /// How to recognise the probe's packets.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
@@ -104,9 +102,11 @@ impl Traffic {
 
     fn may_carry(self, flow: Flow) -> bool {
         let own = if self.transport == Transport::Tcp { IP_PROTOCOL_TCP } else { IP_PROTOCOL_UDP };
+        let is_tunnel =
+            |port| tunnel_ports::in_clear().chain(tunnel_ports::ENCRYPTED).any(|it| it == port);
         match (flow.ip_protocol, flow.ports) {
             (IP_PROTOCOL_ICMP | IP_PROTOCOL_ICMPV6, _) => false,
-            (IP_PROTOCOL_UDP, Some((_, to))) if TUNNEL_PORTS.contains(&to) => true,
+            (IP_PROTOCOL_UDP, Some((_, to))) if is_tunnel(to) => true,
             (protocol, Some((from, to))) => protocol == own && [from, to].contains(&self.port),
             (_, None) => true,
         }

@@ -5,6 +5,7 @@ pub mod healthy;
 pub mod kernel;
 mod sent_frees;
 mod site;
+pub mod tunnel_ports;
 
 pub use drivers::bears_on_loss;
 pub use site::Site;

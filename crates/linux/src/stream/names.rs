@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use dropsleuth_core::model::{IP_PROTOCOL_TCP, NetnsId, Socket, SocketKind};
+use dropsleuth_core::tables::tunnel_ports;
 
 use super::layout::{Kind, Record};
 use super::{Location, Owner};
@@ -50,7 +51,10 @@ impl Names {
             collector: Collector::new(netns)?,
             namespaces: HashMap::new(),
             devices: HashMap::new(),
-            tunnels: TunnelPorts { vxlan: vec![4789, 4790, 8472], geneve: vec![6081] },
+            tunnels: TunnelPorts {
+                vxlan: tunnel_ports::VXLAN.into(),
+                geneve: vec![tunnel_ports::GENEVE],
+            },
             refreshed: Instant::now(),
             owners: HashMap::new(),
             paid_until: Instant::now(),

@@ -1,5 +1,7 @@
 //! TCP, UDP, ICMP and the tunnels that UDP carries.
 
+use dropsleuth_core::tables::tunnel_ports;
+
 use super::*;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -99,9 +101,9 @@ impl Walk<'_> {
         let tunnel = match port {
             _ if !self.has_room() => None,
             _ if decoder.geneve_ports.contains(&port) => self.geneve()?,
-            4789 | 4790 | 8472 => self.vxlan()?,
+            _ if tunnel_ports::VXLAN.contains(&port) => self.vxlan()?,
             _ if decoder.vxlan_ports.contains(&port) => self.vxlan()?,
-            6081 => self.geneve()?,
+            tunnel_ports::GENEVE => self.geneve()?,
             6635 => Some(self.enter(TunnelKind::MplsInUdp, Next::EtherType(0x8847))),
             _ => None,
         };

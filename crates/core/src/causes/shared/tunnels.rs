@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 
 use crate::causes::bad_checksum::UDP;
 use crate::causes::prelude::*;
+use crate::tables::tunnel_ports;
 use crate::view::DeviceView;
-
-const USUAL_PORTS: [u16; 3] = [4789, 6081, 8472];
 
 pub fn is_tunnel(device: &DeviceView) -> bool {
     device.facts.tunnel_port.is_some() || device.is_kind("vxlan") || device.is_kind("geneve")
@@ -14,7 +13,10 @@ pub fn is_tunnel(device: &DeviceView) -> bool {
 
 /// The UDP ports that tunnels use on this host, or usually do.
 pub fn ports(view: &View) -> BTreeSet<u16> {
-    view.devices().filter_map(|(_, device)| device.facts.tunnel_port).chain(USUAL_PORTS).collect()
+    view.devices()
+        .filter_map(|(_, device)| device.facts.tunnel_port)
+        .chain(tunnel_ports::in_clear())
+        .collect()
 }
 
 /// Claims a namespace's packets with a wrong UDP checksum on one of `ports`. With `all_counted`,

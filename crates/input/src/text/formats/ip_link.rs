@@ -1,6 +1,7 @@
 //! `ip [-s [-s]] [-d] link`, and `ip address`.
 
 use dropsleuth_core::model::{Device, DeviceRef, Lacp};
+use dropsleuth_core::tables::tunnel_ports::LINUX_VXLAN;
 
 use super::ifconfig;
 use crate::text::block::{Block, Reader, Row};
@@ -109,7 +110,7 @@ impl Reader for IpLink {
                 let device = block.device_facts();
                 device.kind = Some(kind.to_owned());
                 device.tunnel_port = number_after(&row.words, "dstport")
-                    .map(|port| if port == 0 { 8472 } else { port });
+                    .map(|port| if port == 0 { LINUX_VXLAN } else { port });
             }
             ["bond_slave", "state", state, ..] => {
                 let device = block.device_facts();
