@@ -43,7 +43,7 @@ impl Latencies {
         self.0.add(&other.0).expect("the histogram grows as needed");
     }
 
-    pub fn percentiles(&self) -> Percentiles {
+    pub(crate) fn percentiles(&self) -> Percentiles {
         let at = |quantile| self.0.value_at_quantile(quantile) as f64 / TICKS_PER_US as f64;
         Percentiles { p50: at(0.5), p99: at(0.99), p999: at(0.999), max: at(1.0) }
     }

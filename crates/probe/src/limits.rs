@@ -9,7 +9,7 @@ pub const HIGHEST_RATE: u32 = 2_000_000;
 /// A request fits into one packet on any path, so that one lost packet is one stall.
 pub const LARGEST_MESSAGE: u16 = 1200;
 pub const LARGEST_DATAGRAM: u16 = 65_507;
-pub const MOST_PEERS: usize = 500;
+pub(crate) const MOST_PEERS: usize = 500;
 pub const MOST_STEPS: usize = 200_000;
 pub const SHORTEST_STEP: Duration = Duration::from_micros(100);
 

@@ -21,8 +21,7 @@ pub const MOST_CONNECTIONS: u64 = 100_000_000;
 /// Beyond this, more buckets no longer change how [`MOST_ENTRIES`] spread.
 const MOST_BUCKETS: u64 = 4 * MOST_ENTRIES;
 /// When a refused SYN is sent again, counted from the first.
-pub const RETRIES: [Nanos; 6] =
-    [SECOND, 3 * SECOND, 7 * SECOND, 15 * SECOND, 31 * SECOND, 63 * SECOND];
+const RETRIES: [Nanos; 6] = [SECOND, 3 * SECOND, 7 * SECOND, 15 * SECOND, 31 * SECOND, 63 * SECOND];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Policy {
@@ -84,7 +83,7 @@ pub struct Outcome {
     pub largest_sweep: u64,
     /// Evenly spaced over the load's duration.
     pub occupancy: Vec<(Nanos, u64)>,
-    /// How many connections got in at their first SYN, and at each of the [`RETRIES`].
+    /// How many connections got in at their first SYN, and at each of the retries.
     pub admitted: [u64; RETRIES.len() + 1],
 }
 

@@ -69,7 +69,7 @@ pub struct TextReader {
 
 impl TextReader {
     /// For files that were all written at one moment.
-    pub fn of_one_moment() -> Self {
+    pub(crate) fn of_one_moment() -> Self {
         Self { block: Block { one_moment: true, ..Block::default() }, ..Self::default() }
     }
 
@@ -98,12 +98,12 @@ impl TextReader {
     }
 
     /// Reads one line of a log that was searched for the causes' log lines.
-    pub fn read_log_line(&mut self, number: usize, text: &str) {
+    pub(crate) fn read_log_line(&mut self, number: usize, text: &str) {
         self.block.line = number;
         self.offer(&clean::clean(text));
     }
 
-    pub fn understood(&self) -> u64 {
+    pub(crate) fn understood(&self) -> u64 {
         self.understood
     }
 

@@ -44,7 +44,7 @@ use std::path::Path;
 
 use anyhow::Context;
 use dropsleuth_core::model::{Host, Namespace, NetnsId, Process, Snapshot, Socket, SocketKind};
-pub use modules::Module;
+use modules::Module;
 
 use self::discovery::Discovery;
 use self::ethtool::ReplyBuffer;
@@ -127,7 +127,7 @@ impl Collector {
     }
 
     /// Searches the processes for namespaces now, so that the first snapshot need not.
-    pub fn prepare_to_start(&mut self) {
+    pub(crate) fn prepare_to_start(&mut self) {
         self.survey.discovery.refresh(true);
         self.has_just_searched = true;
     }

@@ -41,7 +41,7 @@ impl Netlink {
     }
 
     /// Requests may load modules: ask `Module::is_safe_to_ask` first.
-    pub fn sock_diag() -> io::Result<Self> {
+    pub(crate) fn sock_diag() -> io::Result<Self> {
         Self::open(Some(net::netlink::SOCK_DIAG))
     }
 
@@ -80,7 +80,7 @@ impl Netlink {
     }
 
     /// Dumps a table once without keeping it, and says whether it held still meanwhile.
-    pub fn dump_each(
+    pub(crate) fn dump_each(
         &mut self,
         request: &Request,
         each: impl FnMut(Bytes<'_>),
@@ -89,7 +89,7 @@ impl Netlink {
     }
 
     /// Dumps a table for as long as `each` returns true. Only closing the socket ends a dump early.
-    pub fn dump_while(
+    pub(crate) fn dump_while(
         mut self,
         request: &Request,
         each: impl FnMut(Bytes<'_>) -> bool,

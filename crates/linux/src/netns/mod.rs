@@ -41,7 +41,7 @@ impl NetnsHandle {
         Self::open_path(Path::new(OWN))
     }
 
-    pub fn open_path(path: &Path) -> io::Result<Self> {
+    pub(crate) fn open_path(path: &Path) -> io::Result<Self> {
         // Checked before opening: opening a pipe would hang, and opening a device can act on it.
         if fs::metadata(path)?.dev() != fs::metadata(OWN)?.dev() {
             return Err(not_a_network_namespace());

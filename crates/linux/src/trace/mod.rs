@@ -39,7 +39,7 @@ pub struct TraceOptions {
 
 impl TraceOptions {
     /// Takes the test switches from `DROPSLEUTH_WITHHOLD_REASONS=1` and `DROPSLEUTH_RAW_TP=1`.
-    pub fn from_env() -> Self {
+    pub(crate) fn from_env() -> Self {
         let is_set = |name| env::var_os(name).is_some_and(|value| value == "1");
         Self {
             netns: None,

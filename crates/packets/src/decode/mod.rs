@@ -132,7 +132,7 @@ impl Packet {
     }
 
     /// The MTU that an ICMP "fragmentation needed" or "packet too big" names.
-    pub fn reported_mtu(&self) -> Option<u32> {
+    pub(crate) fn reported_mtu(&self) -> Option<u32> {
         match (self.flow.protocol, self.transport) {
             (protocol::ICMP, Transport::Icmp { kind: 3, code: 4, rest }) => Some(rest & 0xffff),
             (protocol::ICMPV6, Transport::Icmp { kind: 2, rest, .. }) => Some(rest),

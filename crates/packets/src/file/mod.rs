@@ -19,14 +19,14 @@ const LONGEST_RECORD: usize = 16 << 20;
 pub struct LinkType(pub u16);
 
 impl LinkType {
-    pub const NULL: Self = Self(0);
+    pub(crate) const NULL: Self = Self(0);
     pub const ETHERNET: Self = Self(1);
     pub const RAW: Self = Self(101);
-    pub const LOOP: Self = Self(108);
-    pub const SLL: Self = Self(113);
-    pub const IPV4: Self = Self(228);
-    pub const IPV6: Self = Self(229);
-    pub const SLL2: Self = Self(276);
+    pub(crate) const LOOP: Self = Self(108);
+    pub(crate) const SLL: Self = Self(113);
+    pub(crate) const IPV4: Self = Self(228);
+    pub(crate) const IPV6: Self = Self(229);
+    pub(crate) const SLL2: Self = Self(276);
 }
 
 /// One captured packet.

@@ -1,8 +1,5 @@
 //! `bulk`: TCP throughput, one direction after the other.
 
-use std::net::SocketAddr;
-use std::time::Duration;
-
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
@@ -85,14 +82,6 @@ impl Throughput {
             rtt_us: mean(|stream| stream.rtt_us),
         }
     }
-}
-
-/// Four streams in each direction, for `time` in all. It needs no token and watches no host.
-pub fn quick(server: SocketAddr, time: Duration) -> Result<Bulk> {
-    let session = Session::open(server, None, time, None)
-        .with_context(|| format!("{server} is unreachable"))?;
-    let options = Options { streams: 4, ways: vec![Way::Up, Way::Down], bits_per_second: None };
-    Ok(run(session, &options, &|| false)?.0)
 }
 
 pub fn run(session: Session, options: &Options, stop: GiveUp) -> Result<(Bulk, Notes)> {

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-pub use self::fit::{Fault, infer};
+pub use self::fit::Fault;
+use self::fit::infer;
 pub use self::scope::Scope;
 use crate::client::out_of_turn;
 use crate::net::{self, GiveUp};
