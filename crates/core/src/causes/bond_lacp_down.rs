@@ -138,7 +138,7 @@ fn report_risk(view: &View, port: &DeviceView, spot: Spot, finding: &mut Finding
         finding.note("That is as intended only if the port leads to a standby switch.");
     }
     finding.next_step(
-        "If nohandler rises here, the switch still sends to the port, and those frames are lost.",
+        "If nohandler increases here, the switch still sends to the port, and those frames are lost.",
         view.command(spot, command!("ip -s -s link show {}", view.device_word(spot))),
     );
 }

@@ -231,7 +231,7 @@ fn flooded_in_vain<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             if addresses.is_empty() { "" } else { " for " },
         );
         finding.remedy(
-            "The receiver has gone or has a new MAC address. Mend what still leads there: a neighbour entry, a route, or an old conntrack entry.",
+            "The receiver has gone or has a new MAC address. Fix what still leads there: a neighbour entry, a route, or an old conntrack entry.",
             None,
         );
         finding.next_step("See the neighbour entries.", view.command(bridge, "ip neigh show"));

@@ -29,7 +29,7 @@ leaves. If another packet has inserted a clashing entry in between, the loser is
 Parallel DNS queries from one socket through NAT are the classic case, and show as lookups \
 that take 5 seconds.
 
-Conntrack's `insert_failed` and `drop` rise together while `found` does not. `insert_failed` \
+Conntrack's `insert_failed` and `drop` increase together while `found` does not. `insert_failed` \
 alone, and `clash_resolve`, lose nothing.
 
 Randomise NAT ports fully, keep parallel queries off one socket, and run a kernel of 5.15 or \
@@ -57,7 +57,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         finding.remedy("For DNS, add `options single-request-reopen` to resolv.conf, or run a cache on the node.", None);
         if finding.confidence == Confidence::Possible {
             finding.next_step(
-                "Read the counters twice. If `found` rises much faster than `insert_failed`, NAT is out of ports instead.",
+                "Read the counters twice. If `found` increases much faster than `insert_failed`, NAT is out of ports instead.",
                 view.command(spot, "conntrack -S"),
             );
         }

@@ -193,7 +193,7 @@ fn list_candidates(view: &View, finding: &mut Finding, loss: &Loss, rules: &[&Dr
         finding.next_step("Find that rule.", view.command(loss.spot, "nft list ruleset"));
         if !loss.has_site(|site| site.function.starts_with("nft_")) {
             finding.next_step(
-                "With iptables, look for the counter that rises.",
+                "With iptables, look for the counter that increases.",
                 view.command(loss.spot, "iptables-save -c"),
             );
         }

@@ -89,7 +89,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         } else if protocols.or_zero("IpExtReasmOverlaps") > refused / 2 {
             finding.summary =
                 format!("{fragments} could not be reassembled because they overlapped.");
-            finding.remedy("Mend the sender, or what cuts its packets up on the way.", None);
+            finding.remedy("Fix the sender, or what cuts its packets up on the way.", None);
         } else {
             finding.summary = format!(
                 "{fragments} could not be reassembled: waiting fragments used up their memory, or were invalid."

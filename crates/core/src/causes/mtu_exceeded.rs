@@ -39,7 +39,7 @@ with DF, all IPv6) drops it and sends back \"too big\"; if that message is filte
 connection hangs once full-size packets flow. A bridge or a veth drops it and tells nobody.
 
 It shows as PKT_TOO_BIG in the trace and in `IpFragFails` or `Ip6FragFails`. On a veth, the \
-sender's `tx_dropped` and the receiver's `rx_dropped` rise together.
+sender's `tx_dropped` and the receiver's `rx_dropped` increase together.
 
 That is also how TCP learns a path's MTU. Segments that a router drops once, and never sees again \
 at that size, are background.

@@ -32,8 +32,8 @@ and then a few runs of ports at random; if all are taken the new connection's fi
 is dropped, without a log line. Closed connections hold their port for as long as their \
 conntrack entry stays.
 
-Conntrack's `insert_failed` and `drop` rise together, and `found`, which counts ports that \
-were taken, rises many times faster.
+Conntrack's `insert_failed` and `drop` increase together, and `found`, which counts ports that \
+were taken, increases many times faster.
 
 Add source addresses, widen the port range, shorten the hold of closed connections, or reuse \
 connections.";

@@ -123,7 +123,7 @@ fn describe(view: &View, spot: Spot, packets: &str, finding: &mut Finding) {
         if silent.is_empty() { "the next hop".to_owned() } else { list(&silent, 3) },
     );
     finding.remedy(
-        "Bring the next hop up, with that address and in the same VLAN, or mend the route.",
+        "Bring the next hop up, with that address and in the same VLAN, or fix the route.",
         None,
     );
     finding.next_step(

@@ -88,7 +88,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 turn_on_forwarding(view, loss.spot, is_ipv6(&loss), finding);
             }
             finding
-                .remedy("Add the missing route, or mend the sender's route that leads here.", None);
+                .remedy("Add the missing route, or fix the sender's route that leads here.", None);
             finding.next_step("See the routes.", route_lookup(view, &loss));
         }
     }

@@ -97,7 +97,7 @@ fn report(view: &View, loss: &Loss, site: &str, finding: &mut Finding) {
     }
     if loss.has_site(|site| site.audience == Audience::OtherHost) {
         finding.remedy(
-            "They carry another host's MAC address: mend the sender's neighbour entry.",
+            "They carry another host's MAC address: fix the sender's neighbour entry.",
             None,
         );
     }

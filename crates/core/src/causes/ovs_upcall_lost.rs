@@ -22,7 +22,7 @@ pub const RULE: Rule = Rule {
 const DOC: &str = "\
 A packet that matches no cached flow goes up to ovs-vswitchd through a netlink socket. When that \
 socket is full, or nobody listens, the packet is lost. So new flows suffer and established ones \
-do not. The usual reasons are a burst of new flows, a flushed flow cache, and handler threads that \
+do not. Common reasons are a burst of new flows, a flushed flow cache, and handler threads that \
 get too little CPU.
 
 It shows as `lost` in `ovs-dpctl show`, and in the trace as a drop in `ovs_dp_process_packet`. \

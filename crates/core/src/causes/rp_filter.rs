@@ -78,13 +78,13 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             .and_then(|(_, rest)| rest.split_whitespace().next());
         let finding = ledger.remark(RULE.cause, Confidence::Possible, view.nowhere());
         finding.place.device = device.map(str::to_owned);
-        finding.summary = "The kernel dropped packets for their source address. The reverse-path filter is the usual \
+        finding.summary = "The kernel dropped packets for their source address. The reverse-path filter is the likely \
             reason; a source that is one of the host's own addresses is logged the same way."
             .to_owned();
         cite_log(finding, &logged);
         loosen(view, view.nowhere(), device, None, finding);
         finding.next_step(
-            "See whether the filter's own counter rises.",
+            "See whether the filter's own counter increases.",
             command!("nstat -az TcpExtIPReversePathFilter"),
         );
     }

@@ -29,7 +29,7 @@ kernels test for a full ring without its lock, and when two CPUs feed one ring, 
 mistake the slot that the other has just filled for the end of the free space. Some tens of \
 packets in a million are lost, only with several flows, and TCP stalls for 200 ms each time.
 
-Counters show it as they show a full ring: RX errors and RX dropped rise together. The trace \
+Counters show it as they show a full ring: RX errors and RX dropped increase together. The trace \
 tells the two apart, because it looks into the ring at each drop. An affected kernel whose \
 macvtap can be fed by two CPUs is reported as a risk.
 

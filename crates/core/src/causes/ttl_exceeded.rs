@@ -27,9 +27,9 @@ A router drops a packet whose TTL or hop limit would reach zero. Many such drops
 routing loop, or a sender that uses a very small TTL. A few are traceroute at work.
 
 The trace says IP_INHDR in `ip_forward` or `ip6_forward`, and `IpInHdrErrors` or \
-`Ip6InHdrErrors` rises, as they also do for malformed headers.
+`Ip6InHdrErrors` increases, as they also do for malformed headers.
 
-Follow the route to the destination hop by hop, and mend the one that points back.";
+Follow the route to the destination hop by hop, and fix the one that points back.";
 
 const SIGNATURE: Signature = Signature {
     sites: &[Site::reason("IP_INHDR").at("ip*_forward")],
@@ -58,7 +58,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
                 view.on_device(loss.spot),
             );
             finding.remedy(
-                "Mend the route that leads back here, or have the sender use a larger TTL.",
+                "Fix the route that leads back here, or have the sender use a larger TTL.",
                 None,
             );
             finding.next_step(

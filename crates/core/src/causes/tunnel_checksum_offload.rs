@@ -25,7 +25,7 @@ pub const RULE: Rule = Rule {
 
 const DOC: &str = "\
 VXLAN or Geneve packets reached this host with a wrong outer UDP checksum, so the tunnel \
-never saw them. The usual cause is on the sender: a NIC or driver that cannot offload the \
+never saw them. Most often the cause is on the sender: a NIC or driver that cannot offload the \
 checksum of tunnel packets, or NAT that rewrites a packet whose checksum was left to the \
 hardware.
 

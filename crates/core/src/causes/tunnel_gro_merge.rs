@@ -87,7 +87,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         node.explain(view, finding);
         if !is_blamed {
             finding.next_step(
-                "On the tunnel's far end, see whether checksum errors rise during a transfer.",
+                "On the tunnel's far end, see whether checksum errors increase during a transfer.",
                 command!("nstat -az UdpInCsumErrors Udp6InCsumErrors"),
             );
         }

@@ -67,7 +67,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             },
         );
         finding.remedy(
-            "If a service should be there, start it or mend the address that it binds.",
+            "If a service should be there, start it or fix the address that it binds.",
             None,
         );
         finding.next_step("See which ports are open.", view.command(loss.spot, "ss -ulnp"));

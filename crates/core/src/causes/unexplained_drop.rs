@@ -28,7 +28,7 @@ as `rx_dropped` and `IpOutDiscards` have many causes, some of them harmless, and
 does not tell which.
 
 Tracing (`dropsleuth diagnose` as root, on the host) names the cause of anything that the \
-kernel dropped. If the counter rises with no traced drop, the NIC or its driver did it, and \
+kernel dropped. If the counter increases with no traced drop, the NIC or its driver did it, and \
 `ethtool -S` has the details.";
 
 /// Counters of loss, each with what else it may mean. One that explains others comes before them.
@@ -125,7 +125,7 @@ fn advise(view: &View, spot: Spot, finding: &mut Finding) {
         finding.diagnose_next("Trace the drops on that host, as root, while it happens.");
     }
     if nic::is_hardware(view, spot) {
-        let why = "See which of the driver's own counters rises with it.";
+        let why = "See which of the driver's own counters increases with it.";
         nic::read_driver_counters(view, spot, finding, why);
     } else if view.is_traced() && view.recording.scoped {
         finding

@@ -42,7 +42,7 @@ pub fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             count(loss.packets, "segment"),
         );
         finding.remedy(
-            "Mend what sets the sender's timestamps back: a proxy or load balancer that rewrites \
+            "Fix what sets the sender's timestamps back: a proxy or load balancer that rewrites \
              them, or a restored VM. Or set net.ipv4.tcp_timestamps=0 at one end and reconnect.",
             None,
         );

@@ -56,7 +56,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
                 format!("{tool} was refused on its way ({}): \"{words}\".", cause.title()),
             );
             finding.remedy(
-                "Mend it on the host that sent this error; its own diagnosis gives the details.",
+                "Fix it on the host that sent this error; its own diagnosis gives the details.",
                 Change::Diagnose.on_host(),
             );
             return Some(finding);

@@ -52,7 +52,7 @@ pub fn culprit<'v, 'a>(device: &'v DeviceView<'a>) -> Option<&'v QdiscView<'a>> 
 pub fn ask_for_figures(view: &View, spot: Spot, finding: &mut Finding) {
     finding.remedy("Raise the limit that the queue hits, or pace the sender.", None);
     finding.next_step(
-        "See the queue's limits, and which of its counters rises.",
+        "See the queue's limits, and which of its counters increases.",
         view.device_name(spot)
             .map(|it| view.command(spot, command!("tc -s qdisc show dev {}", it))),
     );
@@ -145,7 +145,7 @@ impl Queue<'_> {
         self.cite(finding, "horizon_drops");
         if too_early > per_flow.max(full) {
             finding.remedy(
-                "Mend the sender's clock for SO_TXTIME, or let fq send such packets at its horizon.",
+                "Fix the sender's clock for SO_TXTIME, or let fq send such packets at its horizon.",
                 self.change(vec![("horizon_cap", None)]),
             );
             return Some("their time to be sent lay beyond its horizon".to_owned());

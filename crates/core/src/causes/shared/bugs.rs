@@ -119,7 +119,7 @@ pub const KNOWN: &[Known] = &[
         signs: &[],
         fix: "ed07d9a021df and 6a757c07e51f",
         workaround: "Add `options single-request-reopen` to resolv.conf, or run a DNS cache on the node.",
-        test: "Send parallel A and AAAA queries from one socket: `insert_failed` rises with each slow lookup.",
+        test: "Send parallel A and AAAA queries from one socket: `insert_failed` increases with each slow lookup.",
         stable: &[(3, 0, 0)..(5, 7, 0)],
         ubuntu: &[],
         enterprise: &[(7, 0..u32::MAX)],

@@ -203,7 +203,7 @@ impl<'a> Share<'a> {
         }
         if self.label().is_none() {
             finding.next_step(
-                "Find the socket while it drops: its d figure rises.",
+                "Find the socket while it drops: its d figure increases.",
                 view.command(loss.spot, "ss -tuanmp"),
             );
         }

@@ -6,7 +6,7 @@ use crate::causes::prelude::*;
 use crate::causes::shared::nic;
 use crate::tables::drivers::{self, Meaning, Moved};
 
-const LOOK_IT_UP: &str = "Read it twice to see whether it rises with the trouble, and look its name up in the driver's documentation.";
+const LOOK_IT_UP: &str = "Read it twice to see whether it increases with the trouble, and look its name up in the driver's documentation.";
 
 pub fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>, spot: Spot) {
     let Some(device) = view.device(spot) else { return };
