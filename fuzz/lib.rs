@@ -7,7 +7,7 @@ use dropsleuth_core::{changes, diagnose_all, plan, timeline};
 /// Does with recordings all that a command may, since what parses can still upset a rule.
 pub fn judge(recordings: &[Recording]) {
     let report = diagnose_all(recordings);
-    Redactor::default().copy(&report).expect("a report can be redacted");
+    Redactor::default().json(&mut serde_json::to_value(&report).expect("all keys are text"));
     for recording in recordings {
         timeline::timeline(recording);
         changes::between(&recordings[0], recording);
