@@ -41,7 +41,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct TunnelArgs {
-    /// Decode VXLAN on this UDP port too, besides 4789 and 8472 (repeatable)
+    /// Decode VXLAN on this UDP port too, besides 4789, 4790 and 8472 (repeatable)
     #[arg(long, value_name = "PORT", value_delimiter = ',')]
     vxlan_port: Vec<u16>,
 

@@ -67,7 +67,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
     let host_wide = |name| {
         view.neighbour_tables.iter().find_map(|table| {
-            Some(table.stats.moved(name)?.evidence(&format!("{} {name} (host-wide)", table.name)))
+            Some(table.stats.moved(name)?.evidence(format!("{} {name} (host-wide)", table.name)))
         })
     };
     for spot in view.namespace_spots().filter(|&spot| !view.namespace(spot).unresolved.is_empty()) {
