@@ -2,12 +2,8 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const BAD_CHECKSUM: Self = Self::new("bad-checksum");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::BAD_CHECKSUM,
+rule! {
+    BAD_CHECKSUM = "bad-checksum",
     title: "bad checksum",
     needs: &[Need::Protocols],
     signatures: &[UDP, TCP, IP, ICMP],
@@ -19,12 +15,7 @@ pub const RULE: Rule = Rule {
     ],
     settings: &["offload"],
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 The packet's contents did not match its checksum. Ethernet's own CRC catches damage on the \

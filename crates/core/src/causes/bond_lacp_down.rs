@@ -5,22 +5,13 @@ use super::prelude::*;
 use crate::model::{Audience, Lacp};
 use crate::view::DeviceView;
 
-impl Cause {
-    pub const BOND_LACP_DOWN: Self = Self::new("bond-lacp-down");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::BOND_LACP_DOWN,
+rule! {
+    BOND_LACP_DOWN = "bond-lacp-down",
     title: "bond port without LACP",
     watches: &["rx_nohandler"],
     log_lines: &["No 802.3ad response"],
     outranks: &[Cause::INACTIVE_BOND_SLAVE],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 An 802.3ad bond uses only the ports on which LACP has agreed with the switch. It discards \

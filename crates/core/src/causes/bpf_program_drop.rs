@@ -4,12 +4,8 @@ use super::prelude::*;
 use crate::ledger::holds_filters;
 use crate::model::Way;
 
-impl Cause {
-    pub const BPF_PROGRAM_DROP: Self = Self::new("bpf-program-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::BPF_PROGRAM_DROP,
+rule! {
+    BPF_PROGRAM_DROP = "bpf-program-drop",
     title: "dropped by an XDP or tc program",
     needs: &[Need::Tracing],
     signatures: &[XDP, TC, SOCKET],
@@ -17,12 +13,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::MTU_EXCEEDED, Cause::UDP_RCVBUF_OVERFLOW],
     settings: &["XDP"],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A program attached to a device (XDP, or a tc filter), to a cgroup or to a socket returned \

@@ -5,12 +5,8 @@ use std::collections::BTreeMap;
 use super::prelude::*;
 use crate::model::{Content, Destination, DropSite, IP_PROTOCOL_UDP};
 
-impl Cause {
-    pub const BRIDGE_DROP: Self = Self::new("bridge-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::BRIDGE_DROP,
+rule! {
+    BRIDGE_DROP = "bridge-drop",
     title: "dropped by a bridge",
     needs: &[Need::Tracing],
     signatures: &[SIGNATURE],
@@ -18,12 +14,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::UNUSED_PORT],
     settings: &["bridge port"],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A bridge drops a frame when a port is not forwarding (spanning tree), when the frame's VLAN is \

@@ -4,20 +4,11 @@ use super::prelude::*;
 use super::shared::nic;
 use crate::tables::drivers::Meaning;
 
-impl Cause {
-    pub const CLOUD_ALLOWANCE_EXCEEDED: Self = Self::new("cloud-allowance-exceeded");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::CLOUD_ALLOWANCE_EXCEEDED,
+rule! {
+    CLOUD_ALLOWANCE_EXCEEDED = "cloud-allowance-exceeded",
     title: "cloud allowance exceeded",
     needs: &[Need::DriverStats],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A cloud gives each instance allowances for bandwidth, packet rate, tracked connections and \

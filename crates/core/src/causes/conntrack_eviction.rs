@@ -2,20 +2,11 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const CONNTRACK_EVICTION: Self = Self::new("conntrack-eviction");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::CONNTRACK_EVICTION,
+rule! {
+    CONNTRACK_EVICTION = "conntrack-eviction",
     title: "idle conntrack entries evicted",
     watches: &["early_drop"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 When the table is full, the kernel evicts an entry that has not yet seen traffic both ways, \

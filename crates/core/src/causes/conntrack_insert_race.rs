@@ -3,12 +3,8 @@
 use super::prelude::*;
 use super::shared::conntrack;
 
-impl Cause {
-    pub const CONNTRACK_INSERT_RACE: Self = Self::new("conntrack-insert-race");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::CONNTRACK_INSERT_RACE,
+rule! {
+    CONNTRACK_INSERT_RACE = "conntrack-insert-race",
     title: "conntrack insert failed",
     needs: &[Need::Conntrack],
     watches: &["insert_failed"],
@@ -16,12 +12,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::CONNTRACK_TABLE_FULL],
     settings: &["nf_conntrack"],
     meets_merged: Merged::ReceivedUdp,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A conntrack entry is made when a connection's first packet arrives, and inserted when it \

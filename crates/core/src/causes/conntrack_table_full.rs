@@ -5,12 +5,8 @@ use super::shared::conntrack;
 use crate::census::CROWDED_PERCENT;
 use crate::model::{Census, LogLine};
 
-impl Cause {
-    pub const CONNTRACK_TABLE_FULL: Self = Self::new("conntrack-table-full");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::CONNTRACK_TABLE_FULL,
+rule! {
+    CONNTRACK_TABLE_FULL = "conntrack-table-full",
     title: "conntrack table full",
     needs: &[Need::Conntrack],
     watches: &["drop"],
@@ -19,12 +15,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::CONNTRACK_EVICTION, Cause::FIREWALL_DROP],
     settings: &["nf_conntrack", "ip_local_port_range"],
     meets_merged: Merged::ReceivedUdp,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 When a namespace holds `nf_conntrack_max` entries, the kernel looks for one that is not yet \

@@ -4,19 +4,10 @@ use super::prelude::*;
 use super::shared::nic;
 use crate::tables::drivers::Meaning;
 
-impl Cause {
-    pub const FEC_CORRECTED_BITS: Self = Self::new("fec-corrected-bits");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::FEC_CORRECTED_BITS,
+rule! {
+    FEC_CORRECTED_BITS = "fec-corrected-bits",
     title: "bit errors repaired by FEC",
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Fast links expect bit errors and repair them with forward error correction. The \

@@ -8,24 +8,15 @@ use self::blame::{Basis, Blame, Readings};
 use super::prelude::*;
 use crate::model::{Content, DropRule, DropSite, Flow};
 
-impl Cause {
-    pub const FIREWALL_DROP: Self = Self::new("firewall-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::FIREWALL_DROP,
+rule! {
+    FIREWALL_DROP = "firewall-drop",
     title: "dropped by the firewall",
     needs: &[Need::Tracing],
     signatures: &[SIGNATURE],
     overlaps: &[SENDER],
     meets_merged: Merged::Any,
     may_be_intended: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A rule or a chain's policy said `drop` or `reject`. That is often intended, so these \

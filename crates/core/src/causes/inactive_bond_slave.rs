@@ -4,22 +4,13 @@ use super::prelude::*;
 use crate::model::Device;
 use crate::view::DeviceView;
 
-impl Cause {
-    pub const INACTIVE_BOND_SLAVE: Self = Self::new("inactive-bond-slave");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::INACTIVE_BOND_SLAVE,
+rule! {
+    INACTIVE_BOND_SLAVE = "inactive-bond-slave",
     title: "frames on a standby bond port",
     signatures: &[SIGNATURE],
     overlaps: &[&[RX_DROPPED]],
     outranks: &[Cause::PHYSICAL_LINK_ERRORS],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A standby port of an active-backup bond still receives broadcasts and flooded frames. The \

@@ -2,24 +2,15 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const IP_REASSEMBLY_FAILURE: Self = Self::new("ip-reassembly-failure");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::IP_REASSEMBLY_FAILURE,
+rule! {
+    IP_REASSEMBLY_FAILURE = "ip-reassembly-failure",
     title: "fragments not reassembled",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE, OTHER_FRAGMENTS],
     watches: &["IpReasmTimeout", "Ip6ReasmTimeout"],
     settings: &["frag_", "mtu"],
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 The fragments of a large packet wait until all have arrived. If one is lost on the way, the \

@@ -4,24 +4,15 @@ use super::prelude::*;
 use super::shared::sockets::{self, Share};
 use crate::model::SocketKind;
 
-impl Cause {
-    pub const LISTEN_QUEUE_OVERFLOW: Self = Self::new("listen-queue-overflow");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::LISTEN_QUEUE_OVERFLOW,
+rule! {
+    LISTEN_QUEUE_OVERFLOW = "listen-queue-overflow",
     title: "listen queue full",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE],
     log_lines: &["SYN flooding"],
     overlaps: &[&[Overlap(Reach::Here, &[Protocol("TcpExtListenDrops")])]],
     settings: &["somaxconn", "tcp_max_syn_backlog", "tcp_syncookies"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Finished handshakes wait in a queue until the server calls `accept`. Its length is the \

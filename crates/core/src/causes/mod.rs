@@ -10,6 +10,26 @@ pub(crate) use precedence::in_order_of_claims;
 pub(crate) use rule::{Need, Rule, rule};
 pub use rule::{UnknownCause, counts_loss, log_lines};
 
+/// Declares a file's cause: its constant and id, and the fields of its [`Rule`] that are not blank.
+/// The file also holds `DOC`, `check` and `cases`.
+macro_rules! rule {
+    ($name:ident = $id:literal, $($field:ident: $value:expr,)*) => {
+        impl Cause {
+            pub const $name: Self = Self::new($id);
+        }
+
+        pub const RULE: Rule = Rule {
+            cause: Cause::$name,
+            doc: DOC,
+            check,
+            #[cfg(test)]
+            cases,
+            $($field: $value,)*
+            ..Rule::BLANK
+        };
+    };
+}
+
 macro_rules! causes {
     ($($cause:ident,)*) => {
         $(mod $cause;)*

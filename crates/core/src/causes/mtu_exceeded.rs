@@ -6,12 +6,8 @@ use super::prelude::*;
 use super::shared::nic_length_errors;
 use crate::model::{Content, DropSite, Example, IP_PROTOCOL_TCP};
 
-impl Cause {
-    pub const MTU_EXCEEDED: Self = Self::new("mtu-exceeded");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::MTU_EXCEEDED,
+rule! {
+    MTU_EXCEEDED = "mtu-exceeded",
     title: "packet larger than the MTU",
     needs: &[Need::Protocols],
     signatures: &[ROUTER, VETH, BRIDGE],
@@ -26,12 +22,7 @@ pub const RULE: Rule = Rule {
     settings: &["mtu"],
     meets_merged: Merged::Any,
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A packet did not fit the link that it had to cross. A router that may not fragment it (IPv4 \

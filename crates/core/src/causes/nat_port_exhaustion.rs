@@ -6,12 +6,8 @@ use crate::census::is_crowded;
 use crate::model::{NatPool, RangeFrom};
 use crate::view::Delta;
 
-impl Cause {
-    pub const NAT_PORT_EXHAUSTION: Self = Self::new("nat-port-exhaustion");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::NAT_PORT_EXHAUSTION,
+rule! {
+    NAT_PORT_EXHAUSTION = "nat-port-exhaustion",
     title: "NAT out of ports",
     needs: &[Need::Conntrack],
     watches: &["insert_failed"],
@@ -19,12 +15,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::CONNTRACK_INSERT_RACE],
     settings: &["nf_conntrack", "ip_local_port_range"],
     meets_merged: Merged::ReceivedUdp,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Source NAT needs a port that is free for the destination. Linux tries the packet's own port \

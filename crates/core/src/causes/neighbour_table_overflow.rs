@@ -3,12 +3,8 @@
 use super::prelude::*;
 use crate::model::ETHERTYPE_IPV6;
 
-impl Cause {
-    pub const NEIGHBOUR_TABLE_OVERFLOW: Self = Self::new("neighbour-table-overflow");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::NEIGHBOUR_TABLE_OVERFLOW,
+rule! {
+    NEIGHBOUR_TABLE_OVERFLOW = "neighbour-table-overflow",
     title: "neighbour table full",
     needs: &[Need::Neighbours],
     signatures: &[SIGNATURE, REASONLESS],
@@ -18,12 +14,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::NEIGHBOUR_UNRESOLVED, Cause::NAT_PORT_EXHAUSTION],
     settings: &["gc_thresh"],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 All namespaces of a host share one ARP table and one IPv6 neighbour table, each limited by \

@@ -4,12 +4,8 @@ use super::prelude::*;
 use crate::model::ETHERTYPE_IPV6;
 use std::collections::BTreeSet;
 
-impl Cause {
-    pub const NEIGHBOUR_UNRESOLVED: Self = Self::new("neighbour-unresolved");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::NEIGHBOUR_UNRESOLVED,
+rule! {
+    NEIGHBOUR_UNRESOLVED = "neighbour-unresolved",
     title: "neighbour does not answer",
     needs: &[Need::Tracing],
     signatures: &[SIGNATURE],
@@ -18,12 +14,7 @@ pub const RULE: Rule = Rule {
     settings: &["unres_qlen"],
     meets_merged: Merged::Any,
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Before a packet can leave, the kernel asks for the next hop's link address. Packets wait \

@@ -9,23 +9,14 @@ use crate::model::Nic;
 use crate::tables::drivers::{self, Meaning};
 use crate::view::DeviceView;
 
-impl Cause {
-    pub const NIC_RING_OVERFLOW: Self = Self::new("nic-ring-overflow");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::NIC_RING_OVERFLOW,
+rule! {
+    NIC_RING_OVERFLOW = "nic-ring-overflow",
     title: "NIC receive ring overflow",
     needs: &[Need::DriverStats],
     overlaps: &[&[RX_DROPPED, RX_ERRORS]],
     outranks: &[Cause::SOFTNET_BACKLOG_FULL],
     settings: &["netdev_", "offload", "rx ring", "queues", "driver"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 The NIC writes frames into buffers that the host posts in a ring. When the host does not \

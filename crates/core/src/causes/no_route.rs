@@ -3,12 +3,8 @@
 use super::prelude::*;
 use crate::model::{Content, DropSite, ETHERTYPE_IPV6};
 
-impl Cause {
-    pub const NO_ROUTE: Self = Self::new("no-route");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::NO_ROUTE,
+rule! {
+    NO_ROUTE = "no-route",
     title: "no route",
     needs: &[Need::Protocols],
     signatures: &[NO_ROUTE, NOT_FORWARDING, REJECTING_ROUTE],
@@ -16,12 +12,7 @@ pub const RULE: Rule = Rule {
     settings: &[".forwarding", "ip_forward"],
     meets_merged: Merged::Received,
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A packet arrived for an address that is not this host's, and there was no route to pass it \

@@ -7,24 +7,15 @@ use crate::ledger::describe;
 use crate::model::Audience;
 use crate::tables::healthy;
 
-impl Cause {
-    pub const OTHER_KERNEL_DROP: Self = Self::new("other-kernel-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::OTHER_KERNEL_DROP,
+rule! {
+    OTHER_KERNEL_DROP = "other-kernel-drop",
     title: "other kernel drop",
     watches: &["TcpExtPAWSEstab", "carrier_changes"],
     log_lines: &["bad gso"],
     overlaps: &[DEVICE, STACK, SENDER, SENDER_ACROSS_VETH],
     turn: Turn::RestOfTrace,
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 The kernel dropped packets for a reason, or in a function, that dropsleuth has no rule for \

@@ -3,22 +3,13 @@
 use super::prelude::*;
 use crate::model::Audience;
 
-impl Cause {
-    pub const OVS_FLOW_DROP: Self = Self::new("ovs-flow-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::OVS_FLOW_DROP,
+rule! {
+    OVS_FLOW_DROP = "ovs-flow-drop",
     title: "dropped by an Open vSwitch flow",
     signatures: &[SIGNATURE],
     meets_merged: Merged::Any,
     may_be_intended: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 The packet matched a flow that sends it nowhere: an OpenFlow `drop`, an OVN ACL or security \

@@ -2,22 +2,13 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const OVS_UPCALL_LOST: Self = Self::new("ovs-upcall-lost");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::OVS_UPCALL_LOST,
+rule! {
+    OVS_UPCALL_LOST = "ovs-upcall-lost",
     title: "Open vSwitch upcalls lost",
     signatures: &[SIGNATURE],
     outranks: &[Cause::OVS_FLOW_DROP],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A packet that matches no cached flow goes up to ovs-vswitchd through a netlink socket. When that \

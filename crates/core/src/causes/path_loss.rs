@@ -5,12 +5,8 @@ mod resent;
 
 use super::prelude::*;
 
-impl Cause {
-    pub const PATH_LOSS: Self = Self::new("path-loss");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::PATH_LOSS,
+rule! {
+    PATH_LOSS = "path-loss",
     title: "lost on the path",
     watches: &[
         "TcpRetransSegs",
@@ -20,12 +16,7 @@ pub const RULE: Rule = Rule {
     ],
     turn: Turn::Inference,
     settings: &["mtu", "offload"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Packets entered a stretch of the path and did not come out, and nothing that dropsleuth \

@@ -5,24 +5,15 @@ use super::{shared::nic, shared::nic_length_errors};
 use crate::tables::drivers::{self, Meaning};
 use crate::view::DeviceView;
 
-impl Cause {
-    pub const PHYSICAL_LINK_ERRORS: Self = Self::new("physical-link-errors");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::PHYSICAL_LINK_ERRORS,
+rule! {
+    PHYSICAL_LINK_ERRORS = "physical-link-errors",
     title: "damaged frames on the link",
     needs: &[Need::Links],
     watches: &["rx_frame_column"],
     overlaps: &[&[RX_ERRORS, TX_ERRORS]],
     outranks: &[Cause::NIC_RING_OVERFLOW],
     settings: &["mtu", "driver"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 The NIC threw frames away because their checksum or framing was wrong. The damage \

@@ -5,12 +5,8 @@ mod limits;
 use super::prelude::*;
 use crate::ledger::holds_filters;
 
-impl Cause {
-    pub const QDISC_DROP: Self = Self::new("qdisc-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::QDISC_DROP,
+rule! {
+    QDISC_DROP = "qdisc-drop",
     title: "dropped by a qdisc",
     needs: &[Need::Qdiscs],
     signatures: &[SIGNATURE],
@@ -18,12 +14,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::BPF_PROGRAM_DROP],
     settings: &["tx ring", "txqueuelen", "qdisc"],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A queueing discipline holds the packets that wait to be sent. It drops when its limit is \

@@ -2,12 +2,8 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const RP_FILTER: Self = Self::new("rp-filter");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::RP_FILTER,
+rule! {
+    RP_FILTER = "rp-filter",
     title: "reverse-path filter",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE],
@@ -16,12 +12,7 @@ pub const RULE: Rule = Rule {
     settings: &["rp_filter"],
     meets_merged: Merged::Received,
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 With `rp_filter` set to 1, Linux drops a packet unless the reply would leave by the device \

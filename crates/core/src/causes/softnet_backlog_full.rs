@@ -5,12 +5,8 @@ mod macvlan;
 use super::prelude::*;
 use crate::view::Delta;
 
-impl Cause {
-    pub const SOFTNET_BACKLOG_FULL: Self = Self::new("softnet-backlog-full");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::SOFTNET_BACKLOG_FULL,
+rule! {
+    SOFTNET_BACKLOG_FULL = "softnet-backlog-full",
     title: "CPU backlog queue full",
     needs: &[Need::Softnet],
     signatures: &[SIGNATURE],
@@ -19,12 +15,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::TAP_PHANTOM_FULL],
     settings: &["netdev_", "queues"],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Packets from veth, loopback, tunnels and RPS wait in a per-CPU backlog until that CPU \

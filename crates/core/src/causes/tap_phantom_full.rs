@@ -5,23 +5,14 @@ use super::shared::taps::{self, LONG_RING};
 use crate::causes::shared::bugs::{Affected, Bug};
 use crate::model::RingFill;
 
-impl Cause {
-    pub const TAP_PHANTOM_FULL: Self = Self::new("tap-phantom-full");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TAP_PHANTOM_FULL,
+rule! {
+    TAP_PHANTOM_FULL = "tap-phantom-full",
     title: "tap dropped with room in its ring",
     needs: &[Need::Links],
     overlaps: &[&[RX_DROPPED, RX_ERRORS, TX_DROPPED], SENDER],
     outranks: &[Cause::TAP_QUEUE_FULL],
     settings: &["queues"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A macvtap drops a packet as if its ring were full, while the ring is nearly empty. Some \

@@ -9,12 +9,8 @@ use crate::causes::shared::bugs::{Affected, Bug};
 use crate::model::RingFill;
 use crate::view::ReaderVerdict;
 
-impl Cause {
-    pub const TAP_QUEUE_FULL: Self = Self::new("tap-queue-full");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TAP_QUEUE_FULL,
+rule! {
+    TAP_QUEUE_FULL = "tap-queue-full",
     title: "tap queue full",
     needs: &[Need::Links],
     watches: &["tx_fifo_errors"],
@@ -22,12 +18,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::QDISC_DROP],
     settings: &["queues", "txqueuelen"],
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A tun, tap or macvtap device hands packets to a process, usually a virtual machine, through \

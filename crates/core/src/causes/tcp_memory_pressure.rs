@@ -2,12 +2,8 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const TCP_MEMORY_PRESSURE: Self = Self::new("tcp-memory-pressure");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TCP_MEMORY_PRESSURE,
+rule! {
+    TCP_MEMORY_PRESSURE = "tcp-memory-pressure",
     title: "TCP out of memory",
     needs: &[Need::Protocols],
     signatures: &[NO_MEMORY, CLOSED_WINDOW],
@@ -16,12 +12,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::TCP_RCVBUF_OVERFLOW],
     settings: &["tcp_rmem", "tcp_mem"],
     meets_merged: Merged::Received,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 `net.ipv4.tcp_mem` limits the memory of all TCP sockets on the host, in pages. Above its \

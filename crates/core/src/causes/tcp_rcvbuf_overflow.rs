@@ -5,12 +5,8 @@ use super::shared::sockets;
 use super::tcp_memory_pressure::NO_MEMORY;
 use crate::model::SocketKind;
 
-impl Cause {
-    pub const TCP_RCVBUF_OVERFLOW: Self = Self::new("tcp-rcvbuf-overflow");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TCP_RCVBUF_OVERFLOW,
+rule! {
+    TCP_RCVBUF_OVERFLOW = "tcp-rcvbuf-overflow",
     title: "TCP receive buffer full",
     needs: &[Need::Protocols],
     signatures: &[NO_ROOM],
@@ -18,12 +14,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::LISTEN_QUEUE_OVERFLOW],
     settings: &["core.rmem_", "tcp_rmem"],
     meets_merged: Merged::Received,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 TCP's window normally keeps the sender from overfilling the receiver. Segments are still \

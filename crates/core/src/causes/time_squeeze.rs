@@ -3,19 +3,10 @@
 use super::prelude::*;
 use crate::view::Delta;
 
-impl Cause {
-    pub const TIME_SQUEEZE: Self = Self::new("time-squeeze");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TIME_SQUEEZE,
+rule! {
+    TIME_SQUEEZE = "time-squeeze",
     title: "receive budget used up",
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A CPU receives up to `net.core.netdev_budget` packets, or for `netdev_budget_usecs`, and then \

@@ -2,12 +2,8 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const TTL_EXCEEDED: Self = Self::new("ttl-exceeded");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TTL_EXCEEDED,
+rule! {
+    TTL_EXCEEDED = "ttl-exceeded",
     title: "TTL expired",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE],
@@ -15,12 +11,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::NO_ROUTE],
     meets_merged: Merged::Received,
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A router drops a packet whose TTL or hop limit would reach zero. Many such drops mean a \

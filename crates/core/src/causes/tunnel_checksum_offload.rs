@@ -4,24 +4,15 @@ use super::prelude::*;
 use super::shared::tunnels;
 use crate::model::LogLine;
 
-impl Cause {
-    pub const TUNNEL_CHECKSUM_OFFLOAD: Self = Self::new("tunnel-checksum-offload");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TUNNEL_CHECKSUM_OFFLOAD,
+rule! {
+    TUNNEL_CHECKSUM_OFFLOAD = "tunnel-checksum-offload",
     title: "bad checksum on tunnel packets",
     needs: &[Need::Protocols],
     log_lines: &["UDP: bad checksum"],
     overlaps: &[&[UDP_IN_ERRORS]],
     outranks: &[Cause::BAD_CHECKSUM],
     settings: &["offload"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 VXLAN or Geneve packets reached this host with a wrong outer UDP checksum, so the tunnel \

@@ -7,23 +7,14 @@ use super::shared::tunnels::{self, is_tunnel};
 use crate::causes::shared::bugs::{Affected, Bug};
 use crate::view::{Delta, DeviceView};
 
-impl Cause {
-    pub const TUNNEL_GRO_MERGE: Self = Self::new("tunnel-gro-merge");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::TUNNEL_GRO_MERGE,
+rule! {
+    TUNNEL_GRO_MERGE = "tunnel-gro-merge",
     title: "tunnel packets merged by GRO",
     needs: &[Need::Protocols],
     overlaps: &[&[UDP_IN_ERRORS]],
     outranks: &[Cause::TUNNEL_CHECKSUM_OFFLOAD],
     settings: &["offload"],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A node on the way merged VXLAN or Geneve packets that it should only have passed on. The merged \

@@ -4,24 +4,15 @@ use super::prelude::*;
 use crate::model::Content;
 use std::collections::BTreeSet;
 
-impl Cause {
-    pub const UDP_NO_LISTENER: Self = Self::new("udp-no-listener");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::UDP_NO_LISTENER,
+rule! {
+    UDP_NO_LISTENER = "udp-no-listener",
     title: "no UDP listener",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE],
     meets_merged: Merged::ReceivedUdp,
     may_be_intended: true,
     is_everyday: true,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A datagram arrived for a UDP port with no socket. The service is down, restarting, or bound \

@@ -6,12 +6,8 @@ use crate::finding::Advice;
 use crate::model::SocketKind;
 use crate::setting::Knob;
 
-impl Cause {
-    pub const UDP_RCVBUF_OVERFLOW: Self = Self::new("udp-rcvbuf-overflow");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::UDP_RCVBUF_OVERFLOW,
+rule! {
+    UDP_RCVBUF_OVERFLOW = "udp-rcvbuf-overflow",
     title: "UDP receive buffer full",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE, NO_MEMORY],
@@ -20,12 +16,7 @@ pub const RULE: Rule = Rule {
     outranks: &[Cause::UDP_NO_LISTENER],
     settings: &["core.rmem_", "udp_mem"],
     meets_merged: Merged::ReceivedUdp,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Datagrams wait in the socket's receive buffer until the program reads them, and are dropped \

@@ -5,22 +5,13 @@ mod driver_counters;
 use super::prelude::*;
 use super::{nic_ring_overflow, shared::nic};
 
-impl Cause {
-    pub const UNEXPLAINED_DROP: Self = Self::new("unexplained-drop");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::UNEXPLAINED_DROP,
+rule! {
+    UNEXPLAINED_DROP = "unexplained-drop",
     title: "unexplained drop",
     watches: &["IpInDiscards", "Ip6InHdrErrors"],
     turn: Turn::RestOfCounters,
     meets_merged: Merged::Any,
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A counter of drops or errors rose by more than the other findings account for. Counters such \

@@ -3,21 +3,12 @@
 use super::prelude::*;
 use std::collections::BTreeSet;
 
-impl Cause {
-    pub const UNHANDLED_PROTOCOL: Self = Self::new("unhandled-protocol");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::UNHANDLED_PROTOCOL,
+rule! {
+    UNHANDLED_PROTOCOL = "unhandled-protocol",
     title: "frames of an unused protocol",
     signatures: &[SIGNATURE],
     overlaps: &[&[RX_DROPPED]],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 Switches send LLDP, spanning tree and similar frames, and trunks carry VLANs that the host \

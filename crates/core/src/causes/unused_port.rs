@@ -2,21 +2,12 @@
 
 use super::prelude::*;
 
-impl Cause {
-    pub const UNUSED_PORT: Self = Self::new("unused-port");
-}
-
-pub const RULE: Rule = Rule {
-    cause: Cause::UNUSED_PORT,
+rule! {
+    UNUSED_PORT = "unused-port",
     title: "frames at an unused port",
     signatures: &[SIGNATURE],
     outranks: &[Cause::UNHANDLED_PROTOCOL],
-    doc: DOC,
-    check,
-    #[cfg(test)]
-    cases,
-    ..Rule::BLANK
-};
+}
 
 const DOC: &str = "\
 A switch floods broadcasts to all of its ports, also to those that nobody uses. Open vSwitch's \
