@@ -31,6 +31,8 @@ const LEFT_OUT: &[&str] = &[
     "conntrack-table-full-",
     // Its count shows, but its queue is read only from a live host.
     "other-kernel-drop-macvlan",
+    // A total also holds stale duplicates, so only an increase is taken for loss.
+    "other-kernel-drop-paws",
 ];
 
 fn lost_by_cause(report: &Report) -> BTreeMap<Cause, u64> {
