@@ -75,6 +75,21 @@ fn other_tools_files_give_their_counts() {
 }
 
 #[test]
+fn public_captures_tell_loss_from_what_looks_like_it() {
+    let Some((folder, cases)) = samples("public-loss-captures") else { return };
+    for (name, expected) in &cases {
+        let status = i32::from(expected["loss"] == true);
+        let report = pcap(&[folder.join(name)]).expect_status(status).report();
+        let lost: u64 = report.losses().filter_map(|finding| finding.packets).sum();
+        let bound = |at: usize| expected["packets"][at].as_u64().unwrap_or(0);
+        assert!((bound(0)..=bound(1)).contains(&lost), "{name}: {lost}");
+        for cause in expected["mention"].as_array().into_iter().flatten() {
+            assert!(report.findings.iter().any(|it| cause == it.cause.name()), "{name}: {cause}");
+        }
+    }
+}
+
+#[test]
 fn muddled_input_is_named() -> Result<()> {
     let Some((folder, _)) = samples("paths") else { return Ok(()) };
     let (scratch, mut files) = (TempDir::new()?, files_in(&folder.join("plain-loss"))?);

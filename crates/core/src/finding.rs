@@ -62,6 +62,9 @@ pub struct Finding {
     /// All packets that came to this place, the lost ones included.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub out_of: Option<u64>,
+    /// How long packets waited at this place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay_ms: Option<Delays>,
     pub place: Place,
     /// The packet's way through the host.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -84,6 +87,13 @@ pub struct Finding {
     pub tune_only: Vec<Advice>,
     #[serde(skip)]
     pub facts: Facts,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Delays {
+    pub p50: f64,
+    pub p99: f64,
+    pub max: f64,
 }
 
 /// What a finding's sentences are made from. A report that was read back has none of it.
@@ -143,6 +153,7 @@ impl Finding {
             packets,
             at_least: false,
             out_of: None,
+            delay_ms: None,
             place,
             path: Vec::new(),
             summary: String::new(),

@@ -1,9 +1,11 @@
 //! From capture files to a report.
 
 use crate::analysis::{Analysis, Error, MOST_CAPTURES, Options, Source};
+use crate::decode::Packet;
+use crate::file::Frame;
 use crate::scan::Scan;
 use crate::summary::Hop;
-use crate::{flows, path};
+use crate::{flows, path, rtp};
 
 /// Looks for loss in one capture, or between several of one path, given in path order.
 pub fn analyse(sources: &[Source], options: &Options) -> Result<Analysis, Error> {
@@ -28,13 +30,21 @@ pub fn analyse(sources: &[Source], options: &Options) -> Result<Analysis, Error>
 
 fn single(source: &Source, options: &Options) -> Result<Analysis, Error> {
     let mut scan = Scan::open(source, &options.decoder)?;
-    let mut tracker = flows::Tracker::new(1);
-    while scan.next(|frame, packet| tracker.add(frame, packet))?.is_some() {}
+    let mut tracker = flows::Tracker::alone();
+    let mut streams = rtp::Streams::default();
+    let mut visit = |frame: &Frame, packet: &Packet| {
+        tracker.add(frame, packet);
+        streams.add(frame, packet);
+    };
+    while scan.next(&mut visit)?.is_some() {}
     let totals = tracker.finish();
     let mut analysis = Analysis::default();
     scan.conclude(totals.capture(), &mut analysis);
     analysis.report.findings = flows::findings(&totals, source);
-    if analysis.captures[0].tcp_packets == 0 {
+    analysis.report.notes.extend(flows::notes(&totals, source));
+    let capture = &analysis.captures[0];
+    let has_rtp = streams.conclude(source, capture.capture_drops, &mut analysis.report);
+    if capture.tcp_packets == 0 && !has_rtp {
         analysis.report.unchecked.push(dropsleuth_core::report::Unchecked::new(
             "loss in this capture, which holds no TCP",
             "a second capture of the same packets, further along their path",

@@ -10,6 +10,7 @@ mod filter;
 mod flows;
 mod guess;
 mod path;
+mod rtp;
 mod scan;
 pub mod summary;
 

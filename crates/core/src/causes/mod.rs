@@ -70,6 +70,7 @@ causes! {
     tcp_rcvbuf_overflow,
     listen_queue_overflow,
     tcp_memory_pressure,
+    tcp_zero_window,
     path_loss,
     other_kernel_drop,
     unexplained_drop,

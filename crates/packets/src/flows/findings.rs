@@ -1,6 +1,6 @@
 //! The verdicts that one capture allows.
 
-use dropsleuth_core::report::{Cause, Confidence, Finding, Place, Stage};
+use dropsleuth_core::report::{Cause, Confidence, Delays, Finding, Place, Severity, Stage};
 use dropsleuth_core::setting::{Change, Fix, Netns, Value, command};
 use dropsleuth_core::text::{count, list, number};
 
@@ -33,8 +33,28 @@ pub fn findings(totals: &Totals, source: &Source) -> Vec<Finding> {
         writer.syns_lost(),
         writer.handshakes_unfinished(),
         writer.black_hole(),
+        writer.holes(),
+        writer.zero_window(),
     ];
     all.into_iter().flatten().collect()
+}
+
+/// What looks like loss in this capture, and is none.
+pub fn notes(totals: &Totals, source: &Source) -> impl Iterator<Item = String> {
+    let copies = format!(
+        "{}: left out {} that it holds a second time, as from a mirror port or `-i any`.",
+        source.file,
+        count(totals.copies, "TCP packet")
+    );
+    let refused = format!(
+        "{}: a reset or ICMP refused {}. That is an answer, not loss: nothing listens on the \
+         port, or a firewall rejects it.",
+        source.file,
+        count(totals.refused, "connection")
+    );
+    [(totals.copies, copies), (totals.refused, refused)]
+        .into_iter()
+        .filter_map(|(times, text)| (times > 0).then_some(text))
 }
 
 /// What a capture at one end of a compared path shows of loss beyond that end.
@@ -182,7 +202,13 @@ impl Writer<'_> {
              or a full listen queue beyond it, or a server that is down.",
             count(self.totals.syns_lost.packets, "SYN")
         );
-        self.cite(&mut finding, worst, format!("the SYN was sent again {}", after(worst)));
+        if worst.troubles.handshake > 0 {
+            self.cite(&mut finding, worst, format!("the SYN was sent again {}", after(worst)));
+        } else {
+            self.cite(&mut finding, worst, "no answer within a second or more".to_owned());
+            finding.confidence = Confidence::Possible;
+            finding.note("The SYN was not sent again; its answer may have gone another way.");
+        }
         self.on_the_server(&mut finding, worst.flow.destination());
         Some(finding)
     }
@@ -197,6 +223,52 @@ impl Writer<'_> {
         );
         self.cite(&mut finding, worst, format!("the SYN-ACK was sent again {}", after(worst)));
         self.on_the_server(&mut finding, worst.flow.source());
+        Some(finding)
+    }
+
+    fn holes(&self) -> Option<Finding> {
+        let (mut finding, worst) = self.start(&self.totals.holes, Side::After)?;
+        finding.place.from = Some(worst.flow.source().to_string());
+        (finding.at_least, finding.path) = (true, Vec::new());
+        finding.summary = format!(
+            "Duplicate ACKs or SACK blocks show {} in the data that reached the receiver, each of \
+             one segment or more.",
+            count(self.totals.holes.packets, "hole")
+        );
+        let text = format!("the receiver reported {}", count(worst.packets, "hole"));
+        self.cite(&mut finding, worst, text);
+        finding.note(
+            "The capture lacks one of their transmissions, so it cannot tell on which side of it \
+             they were lost, nor rule out that they were overtaken by far.",
+        );
+        self.narrow_down(&mut finding, worst.flow.source());
+        Some(finding)
+    }
+
+    fn zero_window(&self) -> Option<Finding> {
+        let symptom = &self.totals.zero_window;
+        let (mut finding, worst) = self.start(symptom, Side::After)?;
+        let mut lengths = self.totals.closures.clone();
+        lengths.sort_unstable();
+        let at = |percent: usize| lengths[(lengths.len() * percent).div_ceil(100) - 1] as f64 / 1e6;
+        finding.delay_ms = Some(Delays { p50: at(50), p99: at(99), max: at(100) });
+        (finding.cause, finding.severity) = (Cause::TCP_ZERO_WINDOW, Severity::Risk);
+        (finding.confidence, finding.packets, finding.path) =
+            (Confidence::Confirmed, None, Vec::new());
+        finding.place.from = Some(worst.flow.source().to_string());
+        finding.summary = format!(
+            "A receiver's window was zero for {:.3} s in all, and {:.3} s at a stretch: its \
+             program did not read, so the sender had to wait. That loses no packet.",
+            symptom.packets as f64 / 1e9,
+            at(100) / 1e3
+        );
+        let text = format!("the window was closed for {:.3} s", worst.packets as f64 / 1e9);
+        self.cite(&mut finding, worst, text);
+        let (receiver, port) = (worst.flow.destination(), worst.flow.destination_port);
+        finding.next_step(
+            format!("Find the program that reads slowly, by its Recv-Q; run this on {receiver}."),
+            command!("ss -tmnp sport = {}", format!(":{port}")),
+        );
         Some(finding)
     }
 

@@ -1,6 +1,8 @@
 //! What one capture says about each TCP connection in it.
 
+mod copies;
 mod findings;
+mod refusals;
 mod sender;
 mod sketch;
 mod totals;
@@ -14,7 +16,7 @@ use foldhash::quality::RandomState;
 use crate::decode::{Flow, Packet, Tcp, Transport};
 use crate::file::Frame;
 use crate::scan::vantage;
-pub use findings::{findings, outside_findings};
+pub use findings::{findings, notes, outside_findings};
 use sender::{Segment, Sender};
 pub use sketch::sketch;
 pub use totals::Totals;
@@ -26,6 +28,7 @@ const SECOND: i64 = 1_000_000_000;
 struct Connection {
     flow: Flow,
     senders: [Sender; 2],
+    first_frame: u64,
     last_time: i64,
     /// A bit for each side that sent FIN; a reset sets both.
     closed: u8,
@@ -40,6 +43,9 @@ pub struct Tracker {
     sweep_at: usize,
     most: usize,
     totals: Totals,
+    /// Only for a capture that is judged alone. A comparison has better evidence than inference.
+    recent_packets: Option<copies::Recent>,
+    now: i64,
 }
 
 impl Tracker {
@@ -53,37 +59,37 @@ impl Tracker {
             sweep_at: 2048,
             most: if trackers == 1 { MOST_CONNECTIONS } else { MOST_CONNECTIONS / 3 / trackers },
             totals: Totals::default(),
+            recent_packets: None,
+            now: 0,
         }
+    }
+
+    /// For a capture that is compared with no other.
+    pub fn alone() -> Self {
+        let totals = Totals::alone();
+        Self { recent_packets: Some(copies::Recent::new()), totals, ..Self::new(1) }
     }
 
     #[inline]
     pub fn add(&mut self, frame: &Frame, packet: &Packet) {
+        self.now = frame.time;
         let Transport::Tcp(tcp) = &packet.transport else {
             if let Some(mtu) = packet.reported_mtu() {
                 self.totals.reported_mtu.get_or_insert((mtu, frame.number));
+            }
+            if let Some(seq) = refusals::refused_seq(packet, frame.data) {
+                self.totals.refused_by_icmp(seq);
             }
             return;
         };
         let (flow, side) = packet.flow.conversation();
         if self.connections.get(self.recent).is_none_or(|recent| recent.flow != flow) {
-            self.recent = self.find(flow, frame.time);
+            self.recent = self.find(flow, frame);
         }
         let connection = &mut self.connections[self.recent];
-        if tcp.has(Tcp::SYN) && connection.senders[side].is_another_start(tcp.seq) {
-            if tcp.has(Tcp::ACK) {
-                // A listener that forgot its first answer, as with SYN cookies, picks anew.
-                connection.senders[side].restart(frame.number);
-            } else {
-                self.totals.add(connection);
-                (connection.senders, connection.closed) = Default::default();
-            }
-        }
-        connection.last_time = frame.time;
-        if tcp.has(Tcp::RST) {
-            connection.closed = 3;
-            return;
-        }
-        connection.closed |= u8::from(tcp.has(Tcp::FIN)) << side;
+        let alone = self.recent_packets.is_some();
+        let twin = self.recent_packets.as_mut().and_then(|it| it.twin(packet, tcp, frame.time));
+        let twin = twin.filter(|&apart| apart < sender::copy_within(packet.ip_id));
         let segment = Segment {
             tcp,
             len: packet.payload_len,
@@ -93,7 +99,32 @@ impl Tracker {
             vantage: vantage(frame, packet),
             // A first fragment does not say how long its segment is.
             partial: packet.is_partial(),
+            alone,
+            maybe_copy: twin.is_some(),
         };
+        if twin.is_some_and(|apart| connection.senders[side].is_copy(&segment, apart)) {
+            self.totals.copies += 1;
+            return;
+        }
+        if tcp.has(Tcp::SYN) && connection.senders[side].is_another_start(tcp.seq) {
+            if tcp.has(Tcp::ACK) {
+                // A listener that forgot its first answer, as with SYN cookies, picks anew.
+                connection.senders[side].restart(frame.number);
+            } else {
+                self.totals.add(connection, frame.time);
+                (connection.senders, connection.closed) = Default::default();
+                connection.first_frame = frame.number;
+            }
+        }
+        connection.last_time = frame.time;
+        if tcp.has(Tcp::RST) {
+            connection.closed = 3;
+            if alone && !connection.senders[side].has_started() {
+                connection.senders[1 - side].refuse();
+            }
+            return;
+        }
+        connection.closed |= u8::from(tcp.has(Tcp::FIN)) << side;
         let [first, second] = &mut connection.senders;
         let (sender, peer) = if side == 0 { (first, second) } else { (second, first) };
         sender.send(&segment, peer);
@@ -102,7 +133,8 @@ impl Tracker {
         }
     }
 
-    fn find(&mut self, flow: Flow, now: i64) -> usize {
+    fn find(&mut self, flow: Flow, frame: &Frame) -> usize {
+        let (first_frame, now) = (frame.number, frame.time);
         if self.connections.len() >= self.sweep_at {
             self.sweep(now);
         }
@@ -110,7 +142,13 @@ impl Tracker {
             Entry::Occupied(entry) => *entry.get() as usize,
             Entry::Vacant(entry) => {
                 let senders = Default::default();
-                self.connections.push(Connection { flow, senders, last_time: now, closed: 0 });
+                self.connections.push(Connection {
+                    flow,
+                    senders,
+                    first_frame,
+                    last_time: now,
+                    closed: 0,
+                });
                 *entry.insert(self.connections.len() as u32 - 1) as usize
             }
         }
@@ -129,7 +167,7 @@ impl Tracker {
         self.connections.retain(|connection| {
             let live = expiry(connection) > limit;
             if !live {
-                totals.add(connection);
+                totals.add(connection, now);
             }
             live
         });
@@ -141,7 +179,7 @@ impl Tracker {
 
     pub fn finish(mut self) -> Totals {
         for connection in &self.connections {
-            self.totals.add(connection);
+            self.totals.add(connection, self.now);
         }
         self.totals
     }

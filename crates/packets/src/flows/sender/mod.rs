@@ -1,5 +1,6 @@
 //! One direction of a TCP connection: what it sent, what it sent again, and why.
 
+mod holes;
 mod repeats;
 
 use super::before;
@@ -9,11 +10,20 @@ use crate::summary::{Troubles, seconds};
 const MILLISECOND: i64 = 1_000_000;
 /// Linux's retransmission timer waits at least 200 ms; the rest is room for jitter.
 const TIMER: i64 = 180 * MILLISECOND;
+/// No sender repeats a segment this soon without being asked.
+const AT_ONCE: i64 = MILLISECOND / 20;
 const MOST_GAPS: usize = 512;
+pub const MOST_CLOSURES: usize = 100_000;
 /// No window is larger, so older sequence numbers belong to an earlier lap.
 const WINDOW: u32 = 1 << 30;
 /// Every path carries segments of this size.
 const SMALL: u16 = 536;
+
+/// How far apart two records of one packet can be. Without an IP identifier, a quick
+/// retransmission has the same headers too.
+pub fn copy_within(id: u16) -> i64 {
+    if id == 0 { MILLISECOND } else { 50 * MILLISECOND }
+}
 
 pub struct Segment<'a> {
     pub tcp: &'a Tcp,
@@ -23,6 +33,10 @@ pub struct Segment<'a> {
     pub frame: u64,
     pub vantage: u8,
     pub partial: bool,
+    /// Its capture is compared with no other.
+    pub alone: bool,
+    /// A packet with the same headers has just passed.
+    pub maybe_copy: bool,
 }
 
 /// Sequence numbers that were skipped, and the segment that skipped them.
@@ -52,6 +66,13 @@ pub struct Record {
     pub large_timeouts: u64,
     pub large_size: u16,
     pub answered_since: bool,
+    pub holes: holes::Holes,
+    /// For how long the receiver's window was closed each time, and since when it is now.
+    pub closures: Vec<i64>,
+    pub closed_since: Option<i64>,
+    pub first_closure_frame: Option<u64>,
+    /// The end of what was sent into a closed window, and so has to be sent again.
+    unwanted_until: Option<u32>,
     gaps: Vec<Gap>,
     recover: Option<u32>,
 }
@@ -75,6 +96,13 @@ pub struct Sender {
     mss: u16,
     asked_again: bool,
     window_closed: bool,
+    window: u16,
+    duplicate_acks: u8,
+    duplicate_ack_ms: u32,
+    /// The capture is known to record this sender's packets more than once.
+    mirrored: bool,
+    /// A reset answered its latest SYN.
+    pub refused: bool,
     /// The end and size of a segment in flight that is larger than any acknowledged.
     largest_end: u32,
     largest_sent: u16,
@@ -83,6 +111,32 @@ pub struct Sender {
 impl Sender {
     pub fn is_another_start(&self, seq: u32) -> bool {
         self.started && seq != self.low
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.started
+    }
+
+    /// The sequence number of its SYN, if nothing has acknowledged it.
+    pub fn pending_syn(&self) -> Option<u32> {
+        (self.syn && self.acked.is_none()).then_some(self.low)
+    }
+
+    pub fn refuse(&mut self) {
+        self.refused = self.pending_syn().is_some();
+    }
+
+    /// Whether a segment with the headers of a recent one is that one, recorded again.
+    #[cold]
+    pub fn is_copy(&mut self, segment: &Segment, apart: i64) -> bool {
+        let tcp = segment.tcp;
+        let is_last = tcp.seq == self.last_seq;
+        let untroubled = self.acked.is_some() && self.record.is_none();
+        let unasked = segment.len > 0 && !self.asked_again && (is_last || untroubled);
+        // If the handshake was recorded only once, it takes more to believe in copies.
+        let is_plausible = !self.syn || apart < AT_ONCE;
+        self.mirrored |= unasked && is_plausible || tcp.has(Tcp::SYN);
+        self.mirrored || segment.id != 0
     }
 
     pub fn restart(&mut self, first_frame: u64) {
@@ -150,10 +204,30 @@ impl Sender {
         }
     }
 
+    #[cold]
+    fn turn_window(&mut self, segment: &Segment, closed: bool) {
+        self.window_closed = closed;
+        let sent_until = (segment.alone && self.started).then_some(self.next);
+        let record = self.record(segment);
+        if closed {
+            record.troubles.zero_windows += 1;
+            record.closed_since = Some(segment.time);
+            record.first_closure_frame.get_or_insert(segment.frame);
+        } else if let Some(since) = record.closed_since.take() {
+            record.unwanted_until = sent_until;
+            if segment.alone && record.closures.len() < MOST_CLOSURES {
+                record.closures.push(segment.time - since);
+            }
+        }
+    }
+
     /// Takes in a segment from the other side.
     #[inline]
     pub fn acknowledge(&mut self, segment: &Segment) {
         let tcp = segment.tcp;
+        if segment.alone {
+            self.follow_holes(segment);
+        }
         match self.acked {
             Some(acked) if !before(acked, tcp.ack) => {
                 self.asked_again |= segment.len == 0 && acked != self.next;
@@ -168,12 +242,12 @@ impl Sender {
             }
         }
         let closed = tcp.window == Some(0) && !tcp.has(Tcp::SYN | Tcp::FIN);
-        if closed && !self.window_closed {
-            self.record(segment).troubles.zero_windows += 1;
+        if closed != self.window_closed {
+            self.turn_window(segment, closed);
         }
-        self.window_closed = closed;
         let unit = u32::from(self.largest_acked.max(SMALL));
         let Some(record) = self.record.as_deref_mut() else { return };
+        record.unwanted_until = record.unwanted_until.filter(|&until| before(tcp.ack, until));
         record.answered_since |= record.large_timeouts > 0;
         // A block at or below the cumulative acknowledgement reports a duplicate (RFC 2883).
         if let Some((left, right)) = tcp.sack.filter(|&(_, right)| !before(tcp.ack, right)) {

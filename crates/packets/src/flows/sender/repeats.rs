@@ -59,6 +59,7 @@ impl Sender {
             }
             filled += to.wrapping_sub(from);
             let Some((time, id, stamp)) = gap.opener else { continue };
+            record.holes.explain(from, to);
             // A segment that was merely overtaken left its sender before the one that overtook it.
             let resent = match (stamp, segment.tcp.stamp) {
                 (Some(theirs), Some(ours)) if theirs != ours => before(theirs, ours),
@@ -80,11 +81,17 @@ impl Sender {
     fn repeat(&mut self, segment: &Segment, end: u32, bytes: u32, peer: &Self) {
         let (tcp, unit) = (segment.tcp, self.unit(segment));
         let Self { next, acked, asked_again, window_closed, largest_acked, sent_at, .. } = *self;
-        if window_closed && segment.len == 1 {
+        let unwanted_until = self.record.as_ref().and_then(|record| record.unwanted_until);
+        let is_probe = window_closed && (segment.alone || segment.len == 1);
+        if is_probe
+            || unwanted_until.is_some_and(|until| !before(until, tcp.seq.wrapping_add(bytes)))
+        {
             return;
         }
+        let refused = std::mem::take(&mut self.refused);
         let silence = segment.time - sent_at.max(self.acked_at);
         let record = self.record(segment);
+        record.holes.explain(tcp.seq, end);
         let troubles = &mut record.troubles;
         troubles.retransmissions += 1;
         if tcp.has(Tcp::SYN) {
@@ -95,13 +102,15 @@ impl Sender {
             match (tcp.has(Tcp::ACK), peer.syn) {
                 (true, _) => record.syn_acks_repeated += 1,
                 (false, true) => record.syns_after_answer += 1,
-                (false, false) => record.syns_unanswered += 1,
+                (false, false) => record.syns_unanswered += u64::from(!refused),
             }
             return;
         }
         let was_acked = acked.is_some_and(|acked| !before(acked, end));
-        if segment.len == 1 && end == next && (was_acked || acked.is_none()) && silence > 4 * TIMER
-        {
+        let is_idle = segment.len == 1 && end == next && silence > 4 * TIMER;
+        // Without the other direction, one byte sent again may as well probe a closed window.
+        let may_probe = segment.alone && acked.is_none() && bytes == 1 && segment.len > 0;
+        if may_probe || is_idle && (was_acked || acked.is_none()) {
             troubles.keep_alive += 1;
             return;
         }
