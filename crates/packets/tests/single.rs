@@ -7,6 +7,7 @@ use dropsleuth_packets::{Options, analyse};
 use support::wire::{ACK, Body, Datagram, SERVER, SYN, Sum};
 
 const CLIENT: (u8, u16) = (1, 4000);
+const FIN: u8 = 1;
 const RST: u8 = 4;
 const MS: u32 = 1000;
 
@@ -190,6 +191,15 @@ fn reordering_and_keep_alives_leave_no_hole() {
         idle.ack(2000, None).wait(1000 * MS);
     }
     assert_eq!(idle.lost(), 0);
+}
+
+#[test]
+fn data_resent_with_its_fin_is_one_segment() {
+    let last = Body::Tcp { seq: 1000, ack: 1, flags: ACK | FIN, stamp: None, sack: None };
+    let mut tape = Tape::default();
+    tape.push(CLIENT, last, 100).wait(30 * MS).push(CLIENT, last, 100).ack(1101, None);
+    assert_eq!(tape.lost(), 1);
+    assert_eq!(tape.ack(1101, Some((1000, 1101))).lost(), 0);
 }
 
 #[test]

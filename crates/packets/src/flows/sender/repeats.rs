@@ -136,6 +136,8 @@ impl Sender {
         } else {
             troubles.fast += 1;
         }
+        // A FIN takes a sequence number, but no segment of its own.
+        let bytes = if segment.alone { bytes.min(segment.len).max(1) } else { bytes };
         troubles.lost_after += u64::from(bytes.div_ceil(unit.into()));
         record.recover = Some(next);
     }
