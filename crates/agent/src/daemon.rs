@@ -237,7 +237,7 @@ impl Agent {
         for (step, incident) in steps.iter().filter(|(step, _)| *step != Step::Grew) {
             self.unannounced.push(incident.clone());
             if *step == Step::Began {
-                lock(&self.live.metrics).count_incident(incident.kind);
+                lock(&self.live.metrics).count_incident(incident.kind.clone());
                 if now_us.abs_diff(self.last_full_us) >= FULL_READING_EVERY {
                     (self.depth, self.last_full_us) = (Depth::Full, now_us);
                     self.recorder.look_closely(now_us);

@@ -53,7 +53,7 @@ pub struct Metrics {
     trace_misses: u64,
     lost: BTreeMap<Cause, u64>,
     keys: BTreeMap<LossKey, Series>,
-    incidents: BTreeMap<&'static str, u64>,
+    incidents: BTreeMap<Kind, u64>,
     /// Received and sent by devices; sent and resent by TCP.
     traffic: [u64; 4],
     scrapes: u64,
@@ -126,7 +126,7 @@ impl Metrics {
     }
 
     pub fn count_incident(&mut self, kind: Kind) {
-        *self.incidents.entry(kind.name()).or_default() += 1;
+        *self.incidents.entry(kind).or_default() += 1;
     }
 
     /// `increase` needs a sample from before a rise. So a `scraper` is shown each series of lost
@@ -156,9 +156,9 @@ impl Metrics {
         out.single("tcp_segments_total", "TCP segments sent.", segments);
         out.single("tcp_retransmitted_segments_total", "TCP segments sent again.", resent);
         out.family("incidents_total", "Incidents begun, by kind.");
-        for kind in [Kind::New, Kind::Surge, Kind::Trickle].map(Kind::name) {
-            let begun = self.incidents.get(kind).filter(|_| seen > 0).unwrap_or(&0);
-            out.sample("incidents_total", &[("kind", kind)], begun);
+        for kind in [Kind::New, Kind::Surge, Kind::Trickle] {
+            let begun = self.incidents.get(&kind).filter(|_| seen > 0).unwrap_or(&0);
+            out.sample("incidents_total", &[("kind", kind.name())], begun);
         }
         out.family("ongoing_incidents", "Incidents that have not ended, by cause.");
         for (cause, open) in &self.gauges.ongoing {

@@ -26,7 +26,7 @@ const NOTICED_WITHIN: u64 = 35 * SECOND;
 const CHANGES_KEPT: usize = 200;
 const CHANGES_NAMED: usize = 5;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
     /// This cause was not seen at this place in the last week.
@@ -35,14 +35,18 @@ pub enum Kind {
     Surge,
     /// Too little to stand out in any one minute, but it keeps coming.
     Trickle,
+    /// From a newer version, and kept as it is.
+    #[serde(untagged)]
+    Unknown(String),
 }
 
 impl Kind {
-    pub fn name(self) -> &'static str {
+    pub fn name(&self) -> &str {
         match self {
             Kind::New => "new",
             Kind::Surge => "surge",
             Kind::Trickle => "trickle",
+            Kind::Unknown(name) => name,
         }
     }
 }
@@ -80,13 +84,14 @@ impl Incident {
 
     /// One or two sentences.
     pub fn summary(&self) -> String {
-        let why = match self.kind {
+        let why = match &self.kind {
             Kind::New => "for the first time".to_owned(),
             Kind::Surge if self.usual_per_minute < 1.0 => {
                 "against a baseline of almost none".to_owned()
             }
             Kind::Surge => format!("against a baseline of {:.0} a minute", self.usual_per_minute),
             Kind::Trickle => "in a slow trickle".to_owned(),
+            Kind::Unknown(name) => format!("({name})"),
         };
         let is_suspect = |it: &&Change| it.what.bears_on(self.key.cause) || it.what.is_kernel();
         let change = self

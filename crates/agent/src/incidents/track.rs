@@ -175,7 +175,7 @@ impl Track {
 
     fn learn(&mut self, key: &LossKey, packets: f64, now_us: u64, least: u64) {
         let age =
-            self.open.as_ref().map(|open| (open.incident.kind, now_us.abs_diff(open.opened_us)));
+            self.open.as_ref().map(|open| (&open.incident.kind, now_us.abs_diff(open.opened_us)));
         self.minutes += 1;
         match age {
             // A burst must not become the baseline and hide the next one.
@@ -206,6 +206,7 @@ impl Track {
         now_us: u64,
         steps: &mut Steps,
     ) {
+        let usual = if kind == Kind::Surge { (self.mean * 10.0).round() / 10.0 } else { 0.0 };
         let incident = Incident {
             kind,
             key: key.clone(),
@@ -213,11 +214,7 @@ impl Track {
             end_unix_s: time::seconds(self.last_loss_us),
             ongoing: true,
             packets: sum(losses),
-            usual_per_minute: if kind == Kind::Surge {
-                (self.mean * 10.0).round() / 10.0
-            } else {
-                0.0
-            },
+            usual_per_minute: usual,
             changes: Vec::new(),
         };
         steps.push((Step::Began, incident.clone()));

@@ -158,7 +158,7 @@ fn an_incident_has_its_bounds_and_its_change_and_outlives_a_restart() {
     rig.start();
     rig.ticks(200);
     let [incident] = &rig.history().incidents[..] else { panic!("{:?}", rig.history().incidents) };
-    assert_eq!((incident.kind, incident.packets, incident.ongoing), (Kind::New, 150, false));
+    assert_eq!((&incident.kind, incident.packets, incident.ongoing), (&Kind::New, 150, false));
     assert_eq!([incident.start_us(), incident.end_us()], [11, 13].map(|it| START + it * SECOND));
     assert_eq!(incident.changes[0].what.to_string(), "eth0 mtu went from 1500 to 1400 (netns web)");
 }

@@ -1,4 +1,4 @@
-//! An agent of a later version, with a cause, keys and metrics that this one does not know.
+//! An agent of a later version, whose cause, kind of incident, keys and metrics this one lacks.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
@@ -10,6 +10,7 @@ use crate::servers::{host, timeline_total};
 use crate::support::{Outcome, command};
 
 pub const CAUSE: &str = "ipv9-label-expired";
+const KIND: &str = "flapping";
 const SUMMARY: &str = "The labels of 70 packets had expired.";
 const METRICS: &str = "dropsleuth_labels_total{age=\"old\"} 3\n\
     dropsleuth_info{arch=\"riscv\",drivers=\"ice\",version=\"9.0.0\"} 1\n";
@@ -35,6 +36,9 @@ fn newer_agent() -> String {
         "incidents": [{
             "kind": "new", "cause": CAUSE, "device": "eth0", "label": 5, "packets": 70,
             "start_unix_s": now - 50.0, "end_unix_s": now, "ongoing": true, "usual_per_minute": 0,
+        }, {
+            "kind": KIND, "cause": CAUSE, "device": "eth1", "packets": 9,
+            "start_unix_s": now - 40.0, "end_unix_s": now, "ongoing": true, "usual_per_minute": 0,
         }],
         "changes": [],
     })
@@ -76,6 +80,12 @@ fn shown_by(arguments: &[&str], also: &str) -> serde_json::Value {
 fn history_shows_an_unknown_cause_as_it_is() {
     let json = shown_by(&["history", "--agent", &newer_agent()], "lost at eth0 for the first time");
     assert_eq!([&json["series"][0]["cause"], &json["incidents"][0]["cause"]], [CAUSE; 2]);
+}
+
+#[test]
+fn history_shows_an_unknown_kind_of_incident_as_it_is() {
+    let json = shown_by(&["history", "--agent", &newer_agent()], "lost at eth1 (flapping)");
+    assert_eq!([&json["incidents"][0]["kind"], &json["incidents"][1]["kind"]], ["new", KIND]);
 }
 
 #[test]
