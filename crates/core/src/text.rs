@@ -61,6 +61,17 @@ pub fn list<T: ToString>(items: impl IntoIterator<Item = T>, most: usize) -> Str
     }
 }
 
+/// The known name that is most like a mistyped one.
+pub fn closest<'a>(known: impl IntoIterator<Item = &'a str>, typed: &str) -> &'a str {
+    let likeness = |name| strsim::sorensen_dice(name, typed);
+    known.into_iter().max_by(|a, b| likeness(*a).total_cmp(&likeness(*b))).unwrap_or_default()
+}
+
+/// The id of a cause or a fault, however it was typed.
+pub fn id(typed: &str) -> String {
+    typed.trim().to_lowercase().replace('_', "-").replace("neighbor", "neighbour")
+}
+
 fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

@@ -62,17 +62,15 @@ pub enum Facts {
     Socket(Box<Socket>),
 }
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Entry {
     /// Set when they are new or changed.
-    #[serde(skip_serializing_if = "is_default")]
     pub facts: Option<Facts>,
     /// By group. They are rises, except in a follower's own reading.
-    #[serde(skip_serializing_if = "is_default")]
     pub counters: BTreeMap<Name, Counters>,
     /// The highest readings of what goes up and down.
-    #[serde(skip_serializing_if = "is_default")]
     pub peaks: Counters,
 }
 
@@ -110,25 +108,19 @@ fn shows_trouble(group: &str, rises: &Counters) -> bool {
     rises.iter().any(|(name, rise)| rise > 0 && counts_loss(name))
 }
 
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Activity {
-    #[serde(with = "pairs", skip_serializing_if = "is_default")]
+    #[serde(with = "pairs")]
     pub things: BTreeMap<Thing, Entry>,
-    #[serde(skip_serializing_if = "is_default")]
     pub gone: Vec<Thing>,
-    #[serde(skip_serializing_if = "is_default")]
     pub drops: Vec<(Option<Netns>, Tally)>,
-    #[serde(skip_serializing_if = "is_default")]
     pub trace_misses: u64,
-    #[serde(skip_serializing_if = "is_default")]
     pub log: Vec<LogLine>,
-    #[serde(skip_serializing_if = "is_default")]
     pub firewalls: Vec<Firewall>,
-    #[serde(skip_serializing_if = "is_default")]
     pub resent: Vec<(Resent, u64)>,
     /// Read while a tap was dropping.
-    #[serde(skip_serializing_if = "is_default")]
     pub machine: Option<Box<Machine>>,
 }
 

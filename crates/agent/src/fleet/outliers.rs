@@ -6,8 +6,8 @@ use dropsleuth_core::report::Cause;
 use dropsleuth_core::text::{list, number};
 use serde::Serialize;
 
+use super::Host;
 use super::shared::{self, Shared};
-use super::{Host, Trait};
 
 /// So many times the others' loss stands out.
 const FAR_ABOVE: u64 = 10;
@@ -17,14 +17,8 @@ const FAR_ABOVE: u64 = 10;
 pub struct Pattern {
     pub cause: Cause,
     pub summary: String,
-    #[serde(serialize_with = "super::by_name")]
-    pub traits: BTreeSet<Trait>,
-    pub losing: usize,
-    pub losing_with: usize,
-    pub others: usize,
-    pub others_with: usize,
-    /// How often so good a match would turn up by luck, allowing for all that was tried.
-    pub chance: f64,
+    #[serde(flatten)]
+    pub shared: Shared,
 }
 
 /// Marks the outliers, and gives the patterns in the order of the worst hosts' causes.
@@ -73,8 +67,8 @@ fn bar(mut losses: Vec<u64>) -> u64 {
     widest.filter(|(ratio, _)| *ratio >= FAR_ABOVE).map_or(0, |(_, below)| below)
 }
 
-fn pattern(cause: Cause, found: Shared, has_lesser: bool) -> Pattern {
-    let Shared { traits, losing, losing_with, others, others_with, chance } = found;
+fn pattern(cause: Cause, shared: Shared, has_lesser: bool) -> Pattern {
+    let Shared { ref traits, losing, losing_with, others, others_with, .. } = shared;
     let [all, with, rest, rest_with] =
         [losing, losing_with, others, others_with].map(|hosts| number(hosts as u64));
     let summary = format!(
@@ -85,7 +79,7 @@ fn pattern(cause: Cause, found: Shared, has_lesser: bool) -> Pattern {
         if others_with == 0 { "none" } else { &rest_with },
         if others_with > 1 { "do" } else { "does" },
     );
-    Pattern { cause, summary, traits, losing, losing_with, others, others_with, chance }
+    Pattern { cause, summary, shared }
 }
 
 #[cfg(test)]
@@ -131,7 +125,7 @@ mod tests {
             });
             let patterns = find(&mut hosts);
             assert_eq!(hosts.iter().filter(|host| host.outlier).count(), 14);
-            assert_eq!((patterns[0].losing_with, patterns[0].others_with), (14, 0));
+            assert_eq!((patterns[0].shared.losing_with, patterns[0].shared.others_with), (14, 0));
         }
     }
 
@@ -143,7 +137,7 @@ mod tests {
                 if (400..450).contains(&index) { Source::NodeExporter } else { host.source };
             u64::from(mixed(index, host))
         });
-        assert_eq!(find(&mut hosts)[0].others, 386);
+        assert_eq!(find(&mut hosts)[0].shared.others, 386);
     }
 
     #[test]

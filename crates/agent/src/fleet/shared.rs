@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use serde::Serialize;
+
 use super::Trait;
 
 const GREATEST_CHANCE: f64 = 0.01;
@@ -15,12 +17,15 @@ const MOST_CANDIDATES: usize = 24;
 /// Every host has one of these; where none is known, the host is left out of the comparison.
 const UNIVERSAL: [&str; 5] = ["kernel", "driver", "os", "model", "firmware"];
 
+#[derive(Debug, Clone, Serialize)]
 pub struct Shared {
+    #[serde(serialize_with = "super::by_name")]
     pub traits: BTreeSet<Trait>,
     pub losing: usize,
     pub losing_with: usize,
     pub others: usize,
     pub others_with: usize,
+    /// How often so good a match would turn up by luck, allowing for all that was tried.
     pub chance: f64,
 }
 

@@ -10,6 +10,7 @@ use crate::ledger::overlaps::Overlaps;
 use crate::ledger::{Ledger, Signature};
 use crate::model::Cause;
 use crate::tables::drivers;
+use crate::text;
 use crate::view::View;
 
 pub struct Rule {
@@ -176,20 +177,17 @@ pub fn log_lines() -> impl Iterator<Item = &'static str> {
 )]
 pub struct UnknownCause {
     given: String,
-    closest: Cause,
+    closest: &'static str,
 }
 
 /// For what a person typed, which must be a cause of this version.
 impl FromStr for Cause {
     type Err = UnknownCause;
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let wanted = text.trim().to_lowercase().replace('_', "-").replace("neighbor", "neighbour");
-        let likeness = |cause: &Cause| strsim::sorensen_dice(cause.name(), &wanted);
-        let closest = Cause::all().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        match closest.unwrap_or(Cause::UNEXPLAINED_DROP) {
-            closest if closest.name() == wanted => Ok(closest),
-            closest => Err(UnknownCause { given: text.to_owned(), closest }),
-        }
+    fn from_str(typed: &str) -> Result<Self, Self::Err> {
+        let wanted = text::id(typed);
+        let closest = text::closest(RULES.iter().map(|rule| rule.cause.name()), &wanted);
+        let known = (closest == wanted).then(|| Cause::new(closest));
+        known.ok_or_else(|| UnknownCause { given: typed.to_owned(), closest })
     }
 }

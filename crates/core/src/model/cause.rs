@@ -2,13 +2,14 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
+use serde_with::SerializeDisplay;
 
 const LONGEST: usize = 48;
 
 /// Such as `tap-queue-full`. One from a newer version is kept as it is.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, SerializeDisplay, Deserialize)]
+#[serde(try_from = "String")]
 pub struct Cause([u8; LONGEST]);
 
 #[derive(Debug, thiserror::Error)]
@@ -36,12 +37,6 @@ impl TryFrom<String> for Cause {
             1..=LONGEST if is_plain => Ok(Self::new(&id)),
             _ => Err(MalformedCause(id)),
         }
-    }
-}
-
-impl From<Cause> for String {
-    fn from(cause: Cause) -> Self {
-        cause.name().to_owned()
     }
 }
 

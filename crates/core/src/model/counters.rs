@@ -17,15 +17,13 @@ pub type Origin = Cow<'static, str>;
 pub type Settings = BTreeMap<Name, String>;
 
 /// One reading of a group of ever-growing counters.
+#[serde_with::apply(_ => #[serde(skip_serializing_if = "is_default")])]
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
-    #[serde(skip_serializing_if = "is_default")]
     origin: Origin,
-    #[serde(skip_serializing_if = "is_default")]
     values: BTreeMap<Name, u64>,
     /// Origins of the counters that do not share the group's.
-    #[serde(skip_serializing_if = "is_default")]
     origins: BTreeMap<Name, Origin>,
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
+use serde_with::{SerializeDisplay, skip_serializing_none};
 
 use super::{NetnsId, Process};
 
@@ -166,8 +166,8 @@ pub struct Quota {
 }
 
 /// Shown as the kernel lists CPUs: `0-3,8`.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
+#[derive(Debug, Clone, Default, PartialEq, Eq, SerializeDisplay, Deserialize)]
+#[serde(try_from = "String")]
 pub struct CpuSet(pub BTreeSet<u32>);
 
 impl CpuSet {
@@ -217,12 +217,6 @@ impl fmt::Display for CpuSet {
             }
         }
         Ok(())
-    }
-}
-
-impl From<CpuSet> for String {
-    fn from(cpus: CpuSet) -> Self {
-        cpus.to_string()
     }
 }
 

@@ -7,6 +7,7 @@ use serde_with::skip_serializing_none;
 use super::{Assignment, Change, Channel, DeviceKnob, Fix, Kind, Knob, Netns, ProcessId, Setting};
 use super::{Sysctl, Value, is_word};
 use crate::model::is_default;
+use crate::text::closest;
 
 #[rustfmt::skip]
 const NAMES: [&str; 18] = [
@@ -76,8 +77,7 @@ fn is_device_name(name: &str) -> bool {
 }
 
 fn unknown(name: &str) -> String {
-    let likeness = |known: &&str| (strsim::sorensen_dice(known, name) * 1e3) as u32;
-    let closest = Sysctl::names().chain(NAMES).max_by_key(likeness).unwrap_or_default();
+    let closest = closest(Sysctl::names().chain(NAMES), name);
     format!("{name:?} is no setting that a plan can change; the closest is {closest:?}")
 }
 

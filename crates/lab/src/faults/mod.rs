@@ -19,6 +19,7 @@ mod tunnel;
 mod udp;
 
 use anyhow::{Context, Result};
+use dropsleuth_core::text;
 use dropsleuth_linux::rig::Hook;
 
 use crate::Family::{V4, V6};
@@ -40,15 +41,10 @@ pub struct Fault {
 
 impl Fault {
     pub fn named(name: &str) -> Result<&'static Fault> {
-        let wanted = name.trim().to_lowercase().replace('_', "-").replace("neighbor", "neighbour");
+        let wanted = text::id(name);
         FAULTS.iter().find(|fault| fault.name == wanted).with_context(|| {
-            let likeness = |name: &&str| strsim::sorensen_dice(name, &wanted);
-            let names = FAULTS.iter().map(|fault| fault.name);
-            let closest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-            format!(
-                "unknown fault {name:?}; the closest is {}, and `dropsleuth lab list` shows all",
-                closest.unwrap_or_default()
-            )
+            let closest = text::closest(FAULTS.iter().map(|fault| fault.name), &wanted);
+            format!("unknown fault {name:?}; the closest is {closest}, and `dropsleuth lab list` shows all")
         })
     }
 }

@@ -9,24 +9,38 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
 
 use super::files;
 
+const PF_KTHREAD: u64 = 0x0020_0000;
+
 #[derive(Debug, Clone)]
 pub struct Status {
     pub process: Process,
     pub parent: u32,
     /// In clock ticks since boot.
     pub started: u64,
+    pub is_kernel_thread: bool,
+    pub cpu_ticks: u64,
+    pub last_cpu: u32,
 }
 
 pub fn status(pid: u32) -> Option<Status> {
-    let stat = files::read(format!("/proc/{pid}/stat")).ok()?;
+    status_in(pid, &format!("/proc/{pid}"))
+}
+
+/// Of the process or thread that has this directory.
+pub fn status_in(pid: u32, directory: &str) -> Option<Status> {
+    let text = files::read(format!("{directory}/stat")).ok()?;
     // The name may itself hold spaces and brackets.
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-    let mut fields = rest.split_ascii_whitespace();
-    let state = fields.next()?.chars().next();
+    let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
+    let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
+    // Numbered as in proc_pid_stat(5).
+    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
     Some(Status {
-        process: Process { pid, name: name.to_owned(), state },
-        parent: fields.next()?.parse().ok()?,
-        started: fields.nth(17)?.parse().ok()?,
+        process: Process { pid, name: name.to_owned(), state: fields.first()?.chars().next() },
+        parent: field(4)? as u32,
+        started: field(22)?,
+        is_kernel_thread: field(9)? & PF_KTHREAD != 0,
+        cpu_ticks: field(14)? + field(15)?,
+        last_cpu: field(39)? as u32,
     })
 }
 

@@ -1,7 +1,6 @@
 //! Loads and attaches the stream's programs, each feature as far as the kernel allows.
 
 use std::cell::RefCell;
-use std::io;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -10,13 +9,13 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use dropsleuth_core::report::Unchecked;
 use dropsleuth_core::text::list;
 use libbpf_rs::{
-    Link, MapCore, MapFlags, MapHandle, MapType, Object, ObjectBuilder, Result, RingBuffer,
-    RingBufferBuilder,
+    Link, MapCore, MapFlags, MapType, Object, ObjectBuilder, Result, RingBuffer, RingBufferBuilder,
 };
 
 use super::StreamOptions;
 use super::layout::{Record, Settings};
 use super::names::Names;
+use crate::trace::program::{handle, map, missing};
 use crate::trace::{TraceError, is_privileged};
 
 const OBJECT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stream.bpf.o"));
@@ -101,7 +100,7 @@ impl Program {
 
     fn new(object: Object) -> Result<Self> {
         let samples = Rc::new(RefCell::new(Vec::new()));
-        let (records, taken) = (MapHandle::try_from(&map(&object, "records")?)?, samples.clone());
+        let (records, taken) = (handle(&object, "records")?, samples.clone());
         let mut builder = RingBufferBuilder::new();
         builder.add(&records, move |bytes| {
             let mut taken = taken.borrow_mut();
@@ -199,12 +198,4 @@ fn load(
 
 fn name_key(name: &str) -> Vec<u8> {
     name.bytes().chain([0; 16]).take(16).collect()
-}
-
-fn map<'a>(object: &'a Object, name: &str) -> Result<libbpf_rs::Map<'a>> {
-    object.maps().find(|map| map.name() == name).ok_or_else(missing)
-}
-
-fn missing() -> libbpf_rs::Error {
-    io::Error::from(io::ErrorKind::NotFound).into()
 }

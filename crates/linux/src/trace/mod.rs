@@ -3,7 +3,7 @@
 mod btf;
 mod counts;
 mod layout;
-mod program;
+pub(crate) mod program;
 pub(crate) mod reasons;
 mod rings;
 pub(crate) mod symbols;

@@ -68,13 +68,13 @@ impl Program {
             attachment == Attachment::Btf && MapType::RingBuf.is_supported().unwrap_or(false);
         let object = load(attachment, control.capacity, namespaces.len() as u32, has_doorbell)?;
 
-        let filter = map(&object, "namespaces")?;
+        let filter = handle(&object, "namespaces")?;
         for id in namespaces {
             filter.update(&id.to_ne_bytes(), &[1], MapFlags::ANY)?;
         }
-        let control_map = map(&object, "control")?;
+        let control_map = handle(&object, "control")?;
         control_map.update(&ONLY_INDEX, bytes_of(&control), MapFlags::ANY)?;
-        let tallies = map(&object, "tallies")?;
+        let tallies = handle(&object, "tallies")?;
         let zeroes = vec![bytes_of(&Count::zeroed()).to_vec(); cpus];
         tallies.update_percpu(bytes_of(&Key::last_resort()), &zeroes, MapFlags::ANY)?;
 
@@ -84,10 +84,10 @@ impl Program {
             fd: program.as_fd().try_clone_to_owned()?,
             control,
             control_map,
-            quotas: map(&object, "quotas")?,
+            quotas: handle(&object, "quotas")?,
             tallies,
-            examples: map(&object, "examples")?,
-            resends: map(&object, "resends")?,
+            examples: handle(&object, "examples")?,
+            resends: handle(&object, "resends")?,
             doorbell: has_doorbell.then(|| doorbell(&object)).transpose()?,
             _link: program.attach()?,
             _resend_link: named(RESEND_PROGRAM)?.attach()?,
@@ -205,17 +205,21 @@ fn load(attachment: Attachment, capacity: u32, namespaces: u32, doorbell: bool) 
 }
 
 fn doorbell(object: &Object) -> Result<(RingBuffer<'static>, MapHandle)> {
-    let map = map(object, "doorbell")?;
+    let map = handle(object, "doorbell")?;
     let mut builder = RingBufferBuilder::new();
     builder.add(&map, |_| 0)?;
     Ok((builder.build()?, map))
 }
 
-fn map(object: &Object, name: &str) -> Result<MapHandle> {
-    MapHandle::try_from(&object.maps().find(|map| map.name() == name).ok_or_else(missing)?)
+pub fn map<'a>(object: &'a Object, name: &str) -> Result<libbpf_rs::Map<'a>> {
+    object.maps().find(|map| map.name() == name).ok_or_else(missing)
 }
 
-fn missing() -> libbpf_rs::Error {
+pub fn handle(object: &Object, name: &str) -> Result<MapHandle> {
+    MapHandle::try_from(&map(object, name)?)
+}
+
+pub fn missing() -> libbpf_rs::Error {
     std::io::Error::from(std::io::ErrorKind::NotFound).into()
 }
 

@@ -7,12 +7,12 @@ use dropsleuth_core::model::{CpuSet, Machine, Process, Role, Task, Thread};
 use rustix::thread::{self, Pid};
 
 use super::{Gains, files, quotas, ticks_to_us, vms};
+use crate::collect::process::{Status, status_in};
 
 const MOST_OTHERS: usize = 12;
 const MOST_THREADS: usize = 512;
 /// Of another process, only the threads that were busiest are kept.
 const MOST_THREADS_OF_OTHERS: usize = 16;
-const PF_KTHREAD: u64 = 0x0020_0000;
 
 /// A process or thread by its id and start time.
 type Key = (u32, u64);
@@ -27,14 +27,6 @@ pub struct Tasks {
     throttled: Gains<String>,
 }
 
-struct Stat {
-    process: Process,
-    started: u64,
-    is_kernel_thread: bool,
-    cpu_us: u64,
-    last_cpu: u32,
-}
-
 impl Tasks {
     /// Reads all `holders`, but keeps only the `wanted` and the busy.
     pub fn read(&mut self, machine: &mut Machine, holders: &BTreeSet<u32>, wanted: &BTreeSet<u32>) {
@@ -47,10 +39,11 @@ impl Tasks {
             return;
         }
         let pids = files::numbered_entries("/proc").into_iter().flatten();
-        let mut all: Vec<(Stat, Option<u64>)> = Vec::new();
-        for stat in pids.filter_map(|pid| stat(pid, &format!("/proc/{pid}"))) {
-            let gained = self.processes.of((stat.process.pid, stat.started), stat.cpu_us);
-            let gained = gained.or(self.if_new(&stat, stat.cpu_us));
+        let mut all: Vec<(Status, Option<u64>)> = Vec::new();
+        for stat in pids.filter_map(|pid| status_in(pid, &format!("/proc/{pid}"))) {
+            let gained =
+                self.processes.of((stat.process.pid, stat.started), ticks_to_us(stat.cpu_ticks));
+            let gained = gained.or(self.if_new(&stat, ticks_to_us(stat.cpu_ticks)));
             all.push((stat, gained));
         }
         machine.irqbalance = Some(all.iter().any(|(stat, _)| stat.process.name == "irqbalance"));
@@ -65,7 +58,7 @@ impl Tasks {
         });
         let (own, others): (Vec<_>, Vec<_>) =
             all.into_iter().partition(|(stat, _)| wanted.contains(&stat.process.pid));
-        let mut read = |(stat, cpu_us): (Stat, Option<u64>)| {
+        let mut read = |(stat, cpu_us): (Status, Option<u64>)| {
             let workers = workers.remove(&stat.process.pid).unwrap_or_default();
             let holds_tap = holders.contains(&stat.process.pid);
             self.task(stat, cpu_us, holds_tap, workers)
@@ -95,11 +88,11 @@ impl Tasks {
     }
 
     /// All that a counter holds was gained since the last reading, if its owner is younger.
-    fn if_new(&self, stat: &Stat, value: u64) -> Option<u64> {
+    fn if_new(&self, stat: &Status, value: u64) -> Option<u64> {
         (stat.started >= self.last?).then_some(value)
     }
 
-    fn task(&mut self, stat: Stat, cpu_us: Option<u64>, holds_tap: bool, more: Vec<u32>) -> Task {
+    fn task(&mut self, stat: Status, cpu_us: Option<u64>, holds_tap: bool, more: Vec<u32>) -> Task {
         let pid = stat.process.pid;
         let vm = vms::identify(pid);
         let tids = files::numbered_entries(format!("/proc/{pid}/task")).into_iter().flatten();
@@ -121,19 +114,19 @@ impl Tasks {
                 only.cpu_us = only.cpu_us.or(cpu_us);
             }
         }
-        let Stat { process, started, is_kernel_thread, .. } = stat;
+        let Status { process, started, is_kernel_thread, .. } = stat;
         Task { process, started, holds_tap, is_kernel_thread, vm, cpu_us, threads, quotas }
     }
 
     fn thread(&mut self, tid: u32, in_vm: bool) -> Option<Thread> {
         let directory = format!("/proc/{tid}/task/{tid}");
-        let stat = stat(tid, &directory)?;
+        let stat = status_in(tid, &directory)?;
         let exact = files::read(directory + "/schedstat").unwrap_or_default();
         let mut exact = exact.split(' ').map_while(|ns| Some(ns.parse::<u64>().ok()? / 1000));
         // A kernel that keeps no such statistics has no file, or shows zeros.
         let (ran, waited) = match exact.next().filter(|&ran| ran > 0) {
             Some(ran) => (ran, exact.next()),
-            None => (stat.cpu_us, None),
+            None => (ticks_to_us(stat.cpu_ticks), None),
         };
         let key = (tid, stat.started);
         let allowed = thread::sched_getaffinity(Pid::from_raw(tid as i32)).ok();
@@ -155,21 +148,6 @@ impl Tasks {
 
 fn is_at_work(thread: &Thread) -> bool {
     thread.state == Some('R') || thread.cpu_us > Some(0)
-}
-
-fn stat(pid: u32, directory: &str) -> Option<Stat> {
-    let text = files::read(format!("{directory}/stat")).ok()?;
-    let (name, rest) = text.split_once('(')?.1.rsplit_once(')')?;
-    let fields: Vec<&str> = rest.split_ascii_whitespace().collect();
-    // Numbered as in proc_pid_stat(5).
-    let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-    Some(Stat {
-        process: Process { pid, name: name.to_owned(), state: fields.first()?.chars().next() },
-        started: field(22)?,
-        is_kernel_thread: field(9)? & PF_KTHREAD != 0,
-        cpu_us: ticks_to_us(field(14)? + field(15)?),
-        last_cpu: field(39)? as u32,
-    })
 }
 
 fn ticks_since_boot() -> Option<u64> {
