@@ -3,13 +3,10 @@
 use std::collections::BTreeMap;
 
 use dropsleuth_core::diff::{Diff, Trend};
-use dropsleuth_core::text::{list, number, share};
+use dropsleuth_core::text::share;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use super::document::Align::Left;
-use super::document::Tone::Dim;
-use super::document::{Document, Section, Table};
+use super::prelude::*;
 
 const ROWS_SHOWN: usize = 25;
 

@@ -2,8 +2,7 @@
 
 use super::inactive_bond_slave::{DISCARDS, bond_name};
 use super::prelude::*;
-use crate::model::{Audience, Lacp};
-use crate::view::DeviceView;
+use crate::model::Lacp;
 
 rule! {
     BOND_LACP_DOWN = "bond-lacp-down",

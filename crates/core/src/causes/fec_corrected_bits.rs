@@ -1,8 +1,6 @@
 //! Bit errors that the link repaired.
 
 use super::prelude::*;
-use super::shared::nic;
-use crate::tables::drivers::Meaning;
 
 rule! {
     FEC_CORRECTED_BITS = "fec-corrected-bits",

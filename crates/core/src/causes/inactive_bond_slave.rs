@@ -2,7 +2,6 @@
 
 use super::prelude::*;
 use crate::model::Device;
-use crate::view::DeviceView;
 
 rule! {
     INACTIVE_BOND_SLAVE = "inactive-bond-slave",

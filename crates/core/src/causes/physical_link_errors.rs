@@ -1,9 +1,7 @@
 //! Frames that were damaged on the wire.
 
 use super::prelude::*;
-use super::{shared::nic, shared::nic_length_errors};
-use crate::tables::drivers::{self, Meaning};
-use crate::view::DeviceView;
+use super::shared::nic_length_errors;
 
 rule! {
     PHYSICAL_LINK_ERRORS = "physical-link-errors",

@@ -1,7 +1,6 @@
 //! Datagrams for a port that nobody has open.
 
 use super::prelude::*;
-use crate::model::Content;
 use std::collections::BTreeSet;
 
 rule! {

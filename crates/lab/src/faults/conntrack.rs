@@ -2,16 +2,12 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
-use anyhow::{Result, bail};
-use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::TunMode;
 
-use super::Flows;
-use crate::craft::{self, Segment};
-use crate::flow::{Flow, SERVICE, receiver};
+use super::prelude::*;
+use crate::craft::Segment;
 use crate::netfilter::{Conntrack, Entries, Queue};
-use crate::site::{Route, Site, create_tun};
-use crate::{Expected, Family, Link, Port, traffic};
+use crate::site::{Route, create_tun};
 
 const FIRST_SOURCE_PORT: u16 = 20_000;
 

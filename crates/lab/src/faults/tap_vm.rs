@@ -5,15 +5,12 @@ use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Stdio};
 
-use anyhow::{Context, Result, bail, ensure};
-use dropsleuth_core::report::Cause;
+use anyhow::ensure;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::Flows;
+use super::prelude::*;
 use super::tap::bridge_to;
-use crate::flow::{Flow, SERVICE, datagrams};
-use crate::site::Site;
-use crate::{Expected, Port, Unsupported, program, traffic, wait_until};
+use crate::program;
 
 const QEMU: &str = "qemu-system-x86_64";
 const NAME: &str = "web-3";

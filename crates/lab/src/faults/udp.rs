@@ -3,15 +3,12 @@
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
-use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig;
 use rustix::net::sockopt;
 
-use super::Flows;
-use crate::flow::{End, Flow, SERVICE, datagrams, datagrams_through, nobody, queue_of, receiver};
-use crate::site::Site;
-use crate::{Expected, Family, Link, Netns, Owner, Unsupported, traffic};
+use super::prelude::*;
+use crate::Owner;
+use crate::flow::{End, datagrams_through, queue_of};
 
 const SMALL_BUFFER: usize = 16 << 10;
 

@@ -3,10 +3,8 @@
 use std::io;
 use std::sync::OnceLock;
 
-use dropsleuth_core::model::Counters;
-
 use super::links::{self, Link};
-use crate::netlink::{Netlink, Request};
+use super::prelude::*;
 
 const QSTATS_GET: u8 = 12;
 const IFINDEX: u16 = 1;

@@ -5,13 +5,12 @@ mod offloads;
 mod path_test;
 mod queues;
 
-use anyhow::{Result, anyhow};
+use anyhow::anyhow;
 use dropsleuth_core::plan::{Entry, Purpose};
 use dropsleuth_linux::apply::Store;
 
-use crate::changing::{CommonArgs, put_back};
-use crate::interrupt;
-use crate::output::{Status, warn};
+use super::prelude::*;
+use crate::changing::put_back;
 
 /// Search for the offload, queue count or kernel commit behind a loss
 #[derive(clap::Args)]

@@ -7,9 +7,7 @@ mod show;
 mod tables;
 mod values;
 
-use anyhow::Result;
-
-use crate::output::Status;
+use super::prelude::*;
 
 const LARGEST_TEXT_MIB: u64 = 1024;
 

@@ -3,9 +3,8 @@
 use std::ops::RangeInclusive;
 
 use dropsleuth_conntrack::{Nanos, SECOND, seconds};
-use dropsleuth_core::text::number;
 
-use crate::window::parse_duration;
+use crate::commands::prelude::*;
 
 const LONGEST: Nanos = 366 * 86_400 * SECOND;
 

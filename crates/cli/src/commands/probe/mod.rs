@@ -10,10 +10,9 @@ mod ranks;
 mod run;
 mod serve;
 
-use anyhow::Result;
-pub use run::{load_key, resolve};
+use super::prelude::*;
 
-use crate::output::Status;
+pub use run::{load_key, resolve};
 
 /// Provoke rare loss with test traffic, measure its cost, and find where it happens
 #[derive(clap::Args)]

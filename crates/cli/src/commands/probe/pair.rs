@@ -3,9 +3,8 @@
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use dropsleuth_core::report::{Place, Report, Unchecked};
+use dropsleuth_core::report::{Place, Unchecked};
 use dropsleuth_probe::case::Case;
 use dropsleuth_probe::client::bulk::{self, Way};
 use dropsleuth_probe::client::{Session, sweep, transactions, udp};
@@ -15,7 +14,7 @@ use dropsleuth_probe::witness::{Traffic, Witness};
 
 use super::measurement::{Measurement, Outcome};
 use super::run::{RunArgs, WatchArgs, resolve};
-use crate::output::{Status, warn};
+use crate::commands::prelude::*;
 
 const TIME_TO_SWEEP: Duration = Duration::from_secs(60);
 

@@ -7,8 +7,7 @@ use dropsleuth_linux::branch::BranchOptions;
 use dropsleuth_linux::stream::{Filter, Network, StreamOptions};
 use dropsleuth_packets::decode::protocol;
 
-use crate::output::OutputArgs;
-use crate::window::WindowArgs;
+use crate::commands::prelude::*;
 
 /// Enough for the headers of a packet in two tunnels.
 const HEADER_BYTES: u32 = 320;

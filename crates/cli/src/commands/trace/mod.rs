@@ -10,8 +10,6 @@ mod sink;
 use std::io::Write;
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use dropsleuth_core::text::list;
 use dropsleuth_linux::branch::BranchCounter;
 use dropsleuth_linux::stream::Stream;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
@@ -20,11 +18,8 @@ pub use self::args::Args;
 use self::pcapng::DropFile;
 use self::section::TraceSection;
 use self::sink::Sink;
-use crate::interrupt;
-use crate::output::{Status, warn};
-use crate::render::document::Tone;
+use super::prelude::*;
 use crate::render::terminal::style;
-use crate::window::Window;
 
 /// The watch beside the stream wants its turn this often.
 const LONGEST_WAIT: Duration = Duration::from_millis(20);

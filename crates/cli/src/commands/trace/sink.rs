@@ -3,18 +3,15 @@
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use anyhow::{Error, Result};
-use dropsleuth_core::report::Report;
+use anyhow::Error;
 use dropsleuth_linux::stream::{Event, Stream, Summary};
 use dropsleuth_packets::decode::Decoder;
-use serde_json::{Value, json};
 
 use super::packet::Contents;
 use super::pcapng::DropFile;
 use super::section::{Streamed, TraceSection};
 use super::{Args, lines};
-use crate::output::{self, OutputArgs, Status};
-use crate::render::document::Section;
+use crate::commands::prelude::*;
 use crate::render::terminal;
 
 /// The report is held in memory; `--json-lines` has no such limit.

@@ -1,11 +1,8 @@
 //! A plan's steps, as they are shown.
 
 use dropsleuth_core::plan::{Manual, Plan, Proof, Step};
-use dropsleuth_core::text::{count, number};
-use serde_json::{Value, json};
 
-use crate::render::document::Tone::{Bold, Dim, Good, Loss, Plain, Risk};
-use crate::render::document::{Document, Section};
+use crate::commands::prelude::*;
 
 pub struct Steps<'a> {
     pub plan: &'a Plan,

@@ -9,8 +9,7 @@ use dropsleuth_core::firewall::{
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::{Budget, xtables};
-use crate::collect::files;
-use crate::netlink::Bytes;
+use crate::collect::prelude::*;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;
