@@ -4,12 +4,15 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Result;
 use dropsleuth_agent::config::{self, Config};
 use dropsleuth_agent::http::Tls;
 use dropsleuth_agent::{Hooks, TokenCheck};
+use dropsleuth_core::report::Cause;
 
 use super::diagnose::ScopeArgs;
-use super::prelude::*;
+use crate::interrupt;
+use crate::output::{self, Status};
 use crate::render::history;
 use crate::token::TokenArgs;
 

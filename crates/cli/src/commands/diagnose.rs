@@ -3,11 +3,15 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, bail, ensure};
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
-use super::prelude::*;
-use crate::files::Kind;
+use crate::files::{self, Kind};
+use crate::interrupt;
+use crate::output::{self, OutputArgs, Status};
 use crate::render::timeline::OverTime;
+use crate::window::{Window, WindowArgs};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 

@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Result, ensure};
 use dropsleuth_core::diff::diff;
 use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::Report;
 use dropsleuth_core::{changes, diagnose_all};
 use serde::Deserialize;
 
-use super::prelude::*;
-use crate::output::LARGEST_REPORT_MIB;
+use crate::output::{LARGEST_REPORT_MIB, OutputArgs, Status};
 use crate::redaction;
 use crate::render::diff::{Cell, Comparison};
 

@@ -1,7 +1,13 @@
 //! `dropsleuth explain`.
 
-use super::prelude::*;
-use crate::output::{print, print_json};
+use anyhow::Result;
+use dropsleuth_core::report::Cause;
+use serde_json::json;
+
+use crate::output::{Status, print, print_json};
+use crate::render::document::Align::Left;
+use crate::render::document::Tone::{Bold, Dim, Plain};
+use crate::render::document::{Document, Table};
 use crate::render::terminal;
 
 /// Tell what a cause means, how it shows and what helps

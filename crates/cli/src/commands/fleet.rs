@@ -3,16 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_agent::fleet::prometheus::{self, Server};
 use dropsleuth_agent::fleet::{self, Fleet, Trait, Window, agents, list};
 use dropsleuth_agent::history::Query;
 use dropsleuth_agent::http::client::{Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
 
-use super::prelude::*;
-use crate::redaction;
+use crate::output::{self, OutputArgs, Status};
 use crate::render::{self, fleet::Overview};
 use crate::token::TokenArgs;
+use crate::window::parse_duration;
+use crate::{files, redaction};
 
 const PROMETHEUS_PORT: u16 = 9090;
 const LARGEST_LIST_MIB: u64 = 1;

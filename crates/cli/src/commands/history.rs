@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, Result, anyhow};
 use dropsleuth_agent::config::{DEFAULT_PORT, DEFAULT_STATE_DIR};
 use dropsleuth_agent::fleet::without_password;
 use dropsleuth_agent::history::{self, History, Query};
@@ -11,11 +11,12 @@ use dropsleuth_agent::http::client::{Client, ClientOptions};
 use dropsleuth_agent::time::{self, Moment};
 use dropsleuth_core::model::Recording;
 
-use super::prelude::*;
-use crate::files::Kind;
+use crate::files::{self, Kind};
+use crate::output::{OutputArgs, Status, warn};
 use crate::redaction;
 use crate::render::history::Past;
 use crate::token::TokenArgs;
+use crate::window::parse_duration;
 
 /// Tell what was lost in a past window, from the agent's flight record
 #[derive(clap::Args)]

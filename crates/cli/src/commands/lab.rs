@@ -9,13 +9,18 @@ use std::path::PathBuf;
 use std::process;
 use std::time::Duration;
 
+use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_lab::{FAULTS, Fault, Lab};
+use serde_json::json;
 
 use self::trial::Trial;
-use super::prelude::*;
-use crate::output::{note, print, print_json};
+use crate::output::{OutputArgs, Status, note, print, print_json};
 use crate::redaction::Relay;
+use crate::render::document::Align::Left;
+use crate::render::document::Table;
+use crate::render::document::Tone::{Dim, Plain};
 use crate::render::terminal;
+use crate::{files, interrupt};
 
 const POLL: Duration = Duration::from_millis(20);
 

@@ -26,18 +26,6 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use crate::output::Status;
 use crate::{files, help, redaction};
 
-/// What most commands use.
-mod prelude {
-    pub(crate) use anyhow::{Context, Result, bail, ensure};
-    pub(crate) use dropsleuth_core::report::{Cause, Report};
-
-    pub(crate) use crate::changing::CommonArgs;
-    pub(crate) use crate::output::{self, OutputArgs, Status, warn};
-    pub(crate) use crate::render::prelude::*;
-    pub(crate) use crate::window::{Window, WindowArgs, parse_duration};
-    pub(crate) use crate::{files, interrupt};
-}
-
 /// Tells where packets were lost, why, exactly how many, and what to change
 #[derive(Parser)]
 #[command(name = "dropsleuth", version, max_term_width = 100)]

@@ -3,16 +3,19 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use dropsleuth_agent::history::History;
 use dropsleuth_agent::time::{self, Moment};
 use dropsleuth_agent::watch::LocalWatch;
 
 use super::diagnose::ScopeArgs;
 use super::history::SourceArgs;
-use super::prelude::*;
+use crate::interrupt;
+use crate::output::{self, OutputArgs, Status};
 use crate::render::history::Past;
 use crate::render::{terminal, top};
 use crate::screen::{self, Screen};
+use crate::window::parse_duration;
 
 /// Show loss live, by cause and place, from this host or from an agent
 #[derive(clap::Args)]

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use dropsleuth_core::diff::{Diff, Trend};
-use dropsleuth_core::text::share;
+use dropsleuth_core::text::{list, number, share};
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::prelude::*;
+use super::document::Align::Left;
+use super::document::Tone::Dim;
+use super::document::{Document, Section, Table};
 
 const ROWS_SHOWN: usize = 25;
 

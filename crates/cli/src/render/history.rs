@@ -4,12 +4,14 @@ use dropsleuth_agent::history::{History, Series, Window};
 use dropsleuth_agent::incidents::{Change, Incident};
 use dropsleuth_agent::time::{self, SECOND};
 use dropsleuth_core::report::Cause;
+use dropsleuth_core::text::number;
 use maud::html;
+use serde_json::{Value, json};
 
 use super::chart::Chart;
-use super::document::Align::Time;
-use super::document::Frame;
-use super::prelude::*;
+use super::document::Align::{Left, Right, Time};
+use super::document::Tone::{Bold, Dim, Plain};
+use super::document::{Document, Frame, Section, Table};
 use super::report;
 
 const SHOWN: usize = 8;

@@ -13,13 +13,3 @@ pub mod timeline;
 pub mod top;
 pub mod unread;
 mod wording;
-
-/// What most sections use.
-pub mod prelude {
-    pub(crate) use dropsleuth_core::text::{count, list, number};
-    pub(crate) use serde_json::{Value, json};
-
-    pub(crate) use super::document::Align::{Left, Right};
-    pub(crate) use super::document::Tone::{self, Bold, Dim, Good, Loss, Plain, Risk};
-    pub(crate) use super::document::{Document, Section, Table};
-}

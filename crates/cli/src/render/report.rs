@@ -1,10 +1,11 @@
 //! The report as a document.
 
 use dropsleuth_core::report::{Advice, Finding, Report, Severity};
+use dropsleuth_core::text::{count, number};
 use maud::Markup;
 
-use super::document::{Fact, Frame};
-use super::prelude::*;
+use super::document::Tone::{Bold, Dim, Good, Plain, Risk};
+use super::document::{Document, Fact, Frame, Section};
 use super::{html, terminal, wording};
 
 const EVIDENCE_SHOWN: usize = 4;

@@ -1,10 +1,11 @@
 //! Drops over time, on the page.
 
 use dropsleuth_core::model::Recording;
+use dropsleuth_core::text::{count, number};
 use dropsleuth_core::timeline::{Timeline, timeline};
 use maud::{Markup, html};
 
-use super::prelude::*;
+use super::document::{Document, Section};
 
 const WIDTH: f64 = 900.0;
 const LEFT: f64 = 8.0;

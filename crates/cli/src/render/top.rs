@@ -3,9 +3,12 @@
 use dropsleuth_agent::LossKey;
 use dropsleuth_agent::history::{History, Series};
 use dropsleuth_agent::time;
+use dropsleuth_core::text::{count, number};
 
+use super::document::Align::{Left, Right};
+use super::document::Tone::{Dim, Good, Plain, Risk};
+use super::document::{Document, Table};
 use super::history::spark;
-use super::prelude::*;
 use super::report::{unchecked, verdict};
 use super::wording;
 

@@ -2,7 +2,8 @@
 
 use super::inactive_bond_slave::{DISCARDS, bond_name};
 use super::prelude::*;
-use crate::model::Lacp;
+use crate::model::{Audience, Lacp};
+use crate::view::DeviceView;
 
 rule! {
     BOND_LACP_DOWN = "bond-lacp-down",

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::prelude::*;
-use crate::model::{Destination, IP_PROTOCOL_UDP};
+use crate::model::{Content, Destination, DropSite, IP_PROTOCOL_UDP};
 
 rule! {
     BRIDGE_DROP = "bridge-drop",

@@ -1,6 +1,8 @@
 //! The cloud held packets back because the instance went over a limit.
 
 use super::prelude::*;
+use super::shared::nic;
+use crate::tables::drivers::Meaning;
 
 rule! {
     CLOUD_ALLOWANCE_EXCEEDED = "cloud-allowance-exceeded",

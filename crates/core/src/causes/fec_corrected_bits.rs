@@ -1,6 +1,8 @@
 //! Bit errors that the link repaired.
 
 use super::prelude::*;
+use super::shared::nic;
+use crate::tables::drivers::Meaning;
 
 rule! {
     FEC_CORRECTED_BITS = "fec-corrected-bits",

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use self::blame::{Basis, Blame, Readings};
 use super::prelude::*;
-use crate::model::{DropRule, Flow};
+use crate::model::{Content, DropRule, DropSite, Flow};
 
 rule! {
     FIREWALL_DROP = "firewall-drop",

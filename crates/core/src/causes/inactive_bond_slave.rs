@@ -2,6 +2,7 @@
 
 use super::prelude::*;
 use crate::model::Device;
+use crate::view::DeviceView;
 
 rule! {
     INACTIVE_BOND_SLAVE = "inactive-bond-slave",

@@ -86,21 +86,18 @@ causes! {
 pub(crate) mod prelude {
     pub(crate) use super::rule::{Merged, Need, Rule, Turn};
     pub(crate) use super::shared::advice::*;
-    pub(crate) use super::shared::{background, nic};
+    pub(crate) use super::shared::background;
     #[cfg(test)]
     pub(crate) use super::tests::scene::{Cases, Scene};
     pub(crate) use crate::finding::{Confidence, Finding, Severity};
     pub(crate) use crate::ledger::Counter::{self, Conntrack, Link, Protocol};
     pub(crate) use crate::ledger::overlaps::*;
     pub(crate) use crate::ledger::{Ledger, Loss, Signature};
-    pub(crate) use crate::model::{Audience, Cause, Content, DropSite};
+    pub(crate) use crate::model::Cause;
     pub(crate) use crate::setting::{
         Change, Channel, Command, DeviceChange, DeviceKnob, Value, command,
     };
     pub(crate) use crate::tables::Site;
-    pub(crate) use crate::tables::drivers::{self, Meaning};
     pub(crate) use crate::text::{bit_rate, count, list, number, percent, share};
-    pub(crate) use crate::view::{
-        CounterName, Delta, DeviceView, Direction, Spot, Stage, TracedDrops, View,
-    };
+    pub(crate) use crate::view::{CounterName, Direction, Spot, Stage, TracedDrops, View};
 }

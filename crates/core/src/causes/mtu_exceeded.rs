@@ -4,7 +4,7 @@ mod ovs;
 
 use super::prelude::*;
 use super::shared::nic_length_errors;
-use crate::model::{Example, IP_PROTOCOL_TCP};
+use crate::model::{Content, DropSite, Example, IP_PROTOCOL_TCP};
 
 rule! {
     MTU_EXCEEDED = "mtu-exceeded",

@@ -4,6 +4,7 @@ use super::prelude::*;
 use super::shared::conntrack;
 use crate::census::is_crowded;
 use crate::model::{NatPool, RangeFrom};
+use crate::view::Delta;
 
 rule! {
     NAT_PORT_EXHAUSTION = "nat-port-exhaustion",

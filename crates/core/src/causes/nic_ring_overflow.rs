@@ -3,7 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::prelude::*;
+use super::shared::nic;
 use crate::model::Nic;
+
+use crate::tables::drivers::{self, Meaning};
+use crate::view::DeviceView;
 
 rule! {
     NIC_RING_OVERFLOW = "nic-ring-overflow",

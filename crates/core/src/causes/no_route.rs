@@ -1,7 +1,7 @@
 //! There was no route for a packet.
 
 use super::prelude::*;
-use crate::model::ETHERTYPE_IPV6;
+use crate::model::{Content, DropSite, ETHERTYPE_IPV6};
 
 rule! {
     NO_ROUTE = "no-route",

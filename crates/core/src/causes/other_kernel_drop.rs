@@ -4,6 +4,7 @@ mod old_timestamps;
 
 use super::prelude::*;
 use crate::ledger::describe;
+use crate::model::Audience;
 use crate::tables::healthy;
 
 rule! {

@@ -1,6 +1,7 @@
 //! A flow of Open vSwitch's datapath dropped the packet.
 
 use super::prelude::*;
+use crate::model::Audience;
 
 rule! {
     OVS_FLOW_DROP = "ovs-flow-drop",

@@ -1,7 +1,9 @@
 //! Frames that were damaged on the wire.
 
 use super::prelude::*;
-use super::shared::nic_length_errors;
+use super::{shared::nic, shared::nic_length_errors};
+use crate::tables::drivers::{self, Meaning};
+use crate::view::DeviceView;
 
 rule! {
     PHYSICAL_LINK_ERRORS = "physical-link-errors",

@@ -3,6 +3,7 @@
 mod macvlan;
 
 use super::prelude::*;
+use crate::view::Delta;
 
 rule! {
     SOFTNET_BACKLOG_FULL = "softnet-backlog-full",

@@ -1,6 +1,7 @@
 //! A CPU's turn at receiving ended with work left.
 
 use super::prelude::*;
+use crate::view::Delta;
 
 rule! {
     TIME_SQUEEZE = "time-squeeze",

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::prelude::*;
 use super::shared::tunnels::{self, is_tunnel};
 use crate::causes::shared::bugs::{Affected, Bug};
+use crate::view::{Delta, DeviceView};
 
 rule! {
     TUNNEL_GRO_MERGE = "tunnel-gro-merge",

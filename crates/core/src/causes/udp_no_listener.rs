@@ -1,6 +1,7 @@
 //! Datagrams for a port that nobody has open.
 
 use super::prelude::*;
+use crate::model::Content;
 use std::collections::BTreeSet;
 
 rule! {

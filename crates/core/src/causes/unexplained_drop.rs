@@ -2,8 +2,8 @@
 
 mod driver_counters;
 
-use super::nic_ring_overflow;
 use super::prelude::*;
+use super::{nic_ring_overflow, shared::nic};
 
 rule! {
     UNEXPLAINED_DROP = "unexplained-drop",

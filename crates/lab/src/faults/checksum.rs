@@ -3,10 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::prelude::*;
-use super::tcp;
-use crate::craft::Segment;
-use crate::flow::End;
+use anyhow::Result;
+use dropsleuth_core::report::Cause;
+
+use super::{Flows, tcp};
+use crate::craft::{self, Segment};
+use crate::flow::{End, Flow, SERVICE, receiver};
+use crate::site::Site;
+use crate::{Expected, Family, Link};
 
 /// Sends `count` copies of `packet`, of which every fourth is intact.
 fn mostly_spoilt(link: &Link, packet: Vec<u8>, checksum_at: usize, count: u64) -> Result<End> {

@@ -2,12 +2,16 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
+use anyhow::{Result, bail};
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::TunMode;
 
-use super::prelude::*;
-use crate::craft::Segment;
+use super::Flows;
+use crate::craft::{self, Segment};
+use crate::flow::{Flow, SERVICE, receiver};
 use crate::netfilter::{Conntrack, Entries, Queue};
-use crate::site::{Route, create_tun};
+use crate::site::{Route, Site, create_tun};
+use crate::{Expected, Family, Link, Port, traffic};
 
 const FIRST_SOURCE_PORT: u16 = 20_000;
 

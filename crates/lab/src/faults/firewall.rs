@@ -1,6 +1,12 @@
 //! Firewalls. Single rules stand before connection tracking, so they also act on a full table.
 
-use super::prelude::*;
+use anyhow::Result;
+use dropsleuth_core::report::Cause;
+
+use super::Flows;
+use crate::flow::{Flow, SERVICE, datagrams};
+use crate::site::Site;
+use crate::{Expected, Family, Link, traffic};
 
 pub fn nft_rule(site: &mut Site) -> Flows {
     let link = site.link(Family::V4)?;

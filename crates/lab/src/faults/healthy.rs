@@ -8,13 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rustix::net::sockopt;
 
-use super::prelude::*;
-use super::tcp;
-use crate::site::route_via;
+use super::{Flows, tcp};
+use crate::flow::{Flow, SERVICE, receiver};
+use crate::site::{Site, route_via};
 use crate::wait::{PATIENCE, unless_stopped};
+use crate::{Family, Link, Netns, Port, traffic, wait_until};
 
 /// Cuts the work short on a slow machine.
 const LONGEST: Duration = Duration::from_secs(3);

@@ -2,11 +2,14 @@
 
 use std::net::{SocketAddr, UdpSocket};
 
+use anyhow::{Context, Result};
+use dropsleuth_core::report::Cause;
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery, Ipv6PathMtuDiscovery};
 
-use super::prelude::*;
-use crate::flow::datagrams_through;
-use crate::site::Route;
+use super::Flows;
+use crate::flow::{Flow, SERVICE, datagrams_through, nobody, receiver};
+use crate::site::{Route, Site};
+use crate::{Expected, Family, Link, Netns, craft, traffic, wait_until};
 
 pub fn too_big(site: &mut Site, family: Family) -> Flows {
     let route = site.route(family)?;

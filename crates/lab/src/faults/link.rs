@@ -1,9 +1,14 @@
 //! Loss below IP: qdiscs, BPF programs, bridges and the links themselves.
 
+use anyhow::Result;
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::{self, Hook};
 
-use super::prelude::*;
+use super::Flows;
+use crate::flow::{Flow, SERVICE, datagrams, nobody};
+use crate::site::Site;
 use crate::wait::PATIENCE;
+use crate::{Expected, Family, Link, Port, craft, traffic};
 
 pub fn qdisc_at_sender(site: &mut Site) -> Flows {
     let Link { near, far } = site.link(Family::V4)?;

@@ -4,9 +4,13 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig;
 
-use super::prelude::*;
+use super::Flows;
+use crate::flow::{Flow, SERVICE};
+use crate::site::Site;
+use crate::{Expected, Link, traffic, wait_until};
 
 /// The pieces of one segmented send arrive faster than the kernel's worker can wake up.
 pub fn broadcast_queue(site: &mut Site) -> Flows {

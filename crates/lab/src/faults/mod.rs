@@ -26,20 +26,7 @@ use crate::Family::{V4, V6};
 use crate::flow::Flow;
 use crate::site::Site;
 
-/// What most faults use.
-mod prelude {
-    pub(crate) use anyhow::{Context, Result, bail};
-    pub(crate) use dropsleuth_core::report::Cause;
-
-    pub(crate) use super::Flows;
-    pub(crate) use crate::flow::{Flow, SERVICE, datagrams, nobody, receiver};
-    pub(crate) use crate::site::Site;
-    pub(crate) use crate::{
-        Expected, Family, Link, Netns, Port, Unsupported, craft, traffic, wait_until,
-    };
-}
-
-pub(crate) type Flows = Result<Vec<Flow>>;
+type Flows = Result<Vec<Flow>>;
 type Build = fn(&mut Site) -> Flows;
 
 #[derive(Debug)]
@@ -57,9 +44,7 @@ impl Fault {
         let wanted = text::id(name);
         FAULTS.iter().find(|fault| fault.name == wanted).with_context(|| {
             let closest = text::closest(FAULTS.iter().map(|fault| fault.name), &wanted);
-            format!(
-                "unknown fault {name:?}; the closest is {closest}, and `dropsleuth lab list` shows all"
-            )
+            format!("unknown fault {name:?}; the closest is {closest}, and `dropsleuth lab list` shows all")
         })
     }
 }

@@ -5,12 +5,14 @@ use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use anyhow::{Context, Result, bail};
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::TunMode;
 
-use super::prelude::*;
-use crate::Owner;
-use crate::flow::queue_of;
-use crate::site::{create_tun, route_via};
+use super::Flows;
+use crate::flow::{Flow, SERVICE, datagrams, queue_of};
+use crate::site::{Site, create_tun, route_via};
+use crate::{Expected, Family, Link, Owner, Port, Unsupported, traffic};
 
 const RING: u32 = 100;
 const QUEUES: usize = 7;

@@ -7,11 +7,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result, bail};
+use dropsleuth_core::report::Cause;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::prelude::*;
+use super::Flows;
 use super::tap::open_macvtap;
-use crate::program;
+use crate::flow::{Flow, SERVICE};
+use crate::site::Site;
+use crate::{Expected, Port, Unsupported, program, traffic};
 
 const RING: u32 = 1000;
 const READ_EVERY: u64 = 16;

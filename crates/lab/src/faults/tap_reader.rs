@@ -5,14 +5,18 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result, bail};
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, prlimit, setpriority_process};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-use super::prelude::*;
+use super::Flows;
 use super::tap::open_bridged_tap;
-use crate::program;
+use crate::flow::{Flow, SERVICE};
+use crate::site::Site;
+use crate::{Expected, Port, Unsupported, program, traffic, wait_until};
 
 const PAYLOAD: usize = 22;
 const FRAME: u64 = 14 + 20 + 8 + PAYLOAD as u64;

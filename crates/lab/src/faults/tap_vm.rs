@@ -5,12 +5,15 @@ use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::process::{Child, Stdio};
 
-use anyhow::ensure;
+use anyhow::{Context, Result, bail, ensure};
+use dropsleuth_core::report::Cause;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::prelude::*;
+use super::Flows;
 use super::tap::bridge_to;
-use crate::program;
+use crate::flow::{Flow, SERVICE, datagrams};
+use crate::site::Site;
+use crate::{Expected, Port, Unsupported, program, traffic, wait_until};
 
 const QEMU: &str = "qemu-system-x86_64";
 const NAME: &str = "web-3";

@@ -6,16 +6,18 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use anyhow::ensure;
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig::TunMode;
 use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::prelude::*;
-use crate::Owner;
-use crate::craft::{ACK, IP_HEADER, SYN, Segment};
-use crate::site::create_tun;
+use super::Flows;
+use crate::craft::{self, ACK, IP_HEADER, SYN, Segment};
+use crate::flow::{Flow, SERVICE};
+use crate::site::{Site, create_tun};
 use crate::wait::PATIENCE;
+use crate::{Expected, Family, Link, Netns, Owner, traffic, wait_until};
 
 const SEGMENT: usize = 1000;
 

@@ -3,12 +3,15 @@
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 
+use anyhow::{Result, bail};
+use dropsleuth_core::report::Cause;
 use dropsleuth_linux::rig;
 use rustix::net::sockopt;
 
-use super::prelude::*;
-use crate::Owner;
-use crate::flow::{End, datagrams_through, queue_of};
+use super::Flows;
+use crate::flow::{End, Flow, SERVICE, datagrams, datagrams_through, nobody, queue_of, receiver};
+use crate::site::Site;
+use crate::{Expected, Family, Link, Netns, Owner, Unsupported, traffic};
 
 const SMALL_BUFFER: usize = 16 << 10;
 

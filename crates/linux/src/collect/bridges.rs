@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use dropsleuth_core::model::{Audience, Destination, DropSite, Station, Tally};
+use dropsleuth_core::model::{
+    Audience, Destination, Device, DropSite, Namespace, NetnsId, Snapshot, Station, Tally,
+};
 
 use super::place::Reach;
-use super::prelude::*;
 use super::{Collector, links};
+use crate::netlink::{Bytes, Netlink, Request};
 
 const RTM_GETNEIGH: u16 = 30;
 const NUD_PERMANENT: u16 = 0x80;

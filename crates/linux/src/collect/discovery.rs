@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
+use dropsleuth_core::model::NetnsId;
 use rustix::thread::{CapabilitySet, capabilities};
 
+use super::files;
 use super::mounts::Mounts;
 use super::place::{Place, Places};
-use super::prelude::*;
 use super::process::{self, Status, Target};
 use crate::netns::{self, NetnsHandle};
 

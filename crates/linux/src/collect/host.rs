@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use dropsleuth_core::model::{Host, NeighbourTable};
+use dropsleuth_core::model::{Counters, Host, NeighbourTable, Snapshot};
 use dropsleuth_core::parse::procfs::{self, StatTable};
 
-use super::prelude::*;
+use super::files;
+use super::gaps::Gaps;
 
 pub fn describe() -> Host {
     let uname = rustix::system::uname();

@@ -59,15 +59,6 @@ use crate::clock::Clock;
 use crate::netlink::Netlink;
 use crate::netns::{self, NetnsHandle};
 
-/// What most collectors use.
-mod prelude {
-    pub(crate) use dropsleuth_core::model::{Counters, Device, Namespace, NetnsId, Snapshot};
-
-    pub(crate) use super::files;
-    pub(super) use super::gaps::Gaps;
-    pub(crate) use crate::netlink::{Bytes, Netlink, Request};
-}
-
 /// How much a snapshot reads anew.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Depth {

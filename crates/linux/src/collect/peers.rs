@@ -6,10 +6,12 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::{AsFd, AsRawFd};
 
+use dropsleuth_core::model::NetnsId;
+
 use super::links::Link;
 use super::namespace::Round;
 use super::place::Place;
-use super::prelude::*;
+use crate::netlink::{Netlink, Request};
 
 const RTM_GETNSID: u16 = 90;
 const NETNSA_NSID: u16 = 1;

@@ -3,8 +3,10 @@
 use std::io;
 use std::sync::OnceLock;
 
+use dropsleuth_core::model::Counters;
+
 use super::links::{self, Link};
-use super::prelude::*;
+use crate::netlink::{Netlink, Request};
 
 const QSTATS_GET: u8 = 12;
 const IFINDEX: u16 = 1;

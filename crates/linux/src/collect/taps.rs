@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use dropsleuth_core::model::{Device, NetnsId};
 use rustix::fs::{self, Mode, OFlags};
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use super::prelude::*;
+use super::files;
 use super::process::{Descriptor, Target};
 
 /// `/dev/net/tun`, which all tuns and taps are opened through.

@@ -5,10 +5,17 @@ use std::io::{Read, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::bisect::commits::{Focus, Ranked};
 use dropsleuth_core::format;
+use dropsleuth_core::report::Cause;
+use dropsleuth_core::text::{count, list};
+use serde_json::{Value, json};
 
-use crate::commands::prelude::*;
+use crate::changing::CommonArgs;
+use crate::output::Status;
+use crate::render::document::Tone::{Bold, Dim, Plain};
+use crate::render::document::{Document, Section};
 
 const LARGEST_OUTPUT: u64 = 256 << 20;
 

@@ -5,12 +5,13 @@ mod offloads;
 mod path_test;
 mod queues;
 
-use anyhow::anyhow;
+use anyhow::{Result, anyhow};
 use dropsleuth_core::plan::{Entry, Purpose};
 use dropsleuth_linux::apply::Store;
 
-use super::prelude::*;
-use crate::changing::put_back;
+use crate::changing::{CommonArgs, put_back};
+use crate::interrupt;
+use crate::output::{Status, warn};
 
 /// Search for the offload, queue count or kernel commit behind a loss
 #[derive(clap::Args)]

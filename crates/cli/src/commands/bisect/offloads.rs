@@ -1,16 +1,20 @@
 //! `dropsleuth bisect offloads`.
 
+use anyhow::{Context, Result, bail, ensure};
 use dropsleuth_core::bisect::offloads::{self, Offload};
 use dropsleuth_core::bisect::search::{Conclusion, Set, search};
 use dropsleuth_core::plan::{DeviceKnob, Setting};
 use dropsleuth_core::setting::{self, Netns};
+use dropsleuth_core::text::{count, list};
 use dropsleuth_linux::apply::{self, Device};
+use serde_json::{Value, json};
 
 use super::path_test::TestArgs;
-use crate::commands::prelude::*;
+use crate::changing::CommonArgs;
 use crate::device_arg::DeviceArg;
-use crate::output::note;
-use crate::render::document::Tone::Code;
+use crate::output::{Status, note};
+use crate::render::document::Tone::{Code, Dim, Loss, Plain};
+use crate::render::document::{Document, Section};
 use crate::trial::Ending;
 
 /// Find the smallest set of offloads that breaks a path

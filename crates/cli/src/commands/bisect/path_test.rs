@@ -5,16 +5,18 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::text::bit_rate;
 use dropsleuth_linux::netns::NetnsHandle;
 use dropsleuth_probe::Key;
 use dropsleuth_probe::client::Session;
 use dropsleuth_probe::client::bulk::{self, Way};
 
-use crate::commands::prelude::*;
 use crate::commands::probe::{load_key, resolve};
+use crate::interrupt;
 use crate::token::TokenArgs;
 use crate::trial::{self, Ending};
+use crate::window::parse_duration;
 
 /// Offloads only ever help a sound path, so one that is this much faster without them is broken.
 const LEAST_CONTRAST: f64 = 3.0;

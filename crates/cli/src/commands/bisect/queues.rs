@@ -4,16 +4,23 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::bisect::queues::{Cell, pattern};
 use dropsleuth_core::model::CpuSet;
 use dropsleuth_core::plan::{self, Channel, DeviceKnob, Entry, Setting};
+use dropsleuth_core::report::Cause;
+use dropsleuth_core::text::{count, number};
 use dropsleuth_linux::apply::{self, Device};
+use serde_json::{Value, json};
 
+use crate::changing::CommonArgs;
 use crate::commands::diagnose::ScopeArgs;
-use crate::commands::prelude::*;
 use crate::device_arg::DeviceArg;
-use crate::output::note;
+use crate::output::{Status, note};
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section, Table};
 use crate::trial::{self, Ending};
+use crate::window::parse_duration;
 
 const USUAL_COUNTS: [u32; 6] = [1, 2, 3, 4, 6, 8];
 const MOST_CELLS: usize = 1024;

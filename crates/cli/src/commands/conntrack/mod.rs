@@ -7,7 +7,9 @@ mod show;
 mod tables;
 mod values;
 
-use super::prelude::*;
+use anyhow::Result;
+
+use crate::output::Status;
 
 const LARGEST_TEXT_MIB: u64 = 1024;
 

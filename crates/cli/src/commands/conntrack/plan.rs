@@ -4,18 +4,21 @@ use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use dropsleuth_conntrack::Nanos;
 use dropsleuth_conntrack::load::{self, Load, Recorded, Steady};
 use dropsleuth_conntrack::nat::Allocator;
 use dropsleuth_conntrack::sim::{self, MOST_CONNECTIONS, MOST_ENTRIES, Nat, Policy, Setup};
+use dropsleuth_core::text::number;
 use dropsleuth_input::{clean, name_of, open, text_of, unpacked};
 use dropsleuth_packets::file::{ReadError, Reader};
 
 use super::comparison::{Comparison, Trial};
 use super::{LARGEST_TEXT_MIB, values};
-use crate::commands::prelude::*;
-use crate::files::Kind;
+use crate::files::{self, Kind};
+use crate::output::{self, Status};
+use crate::render::document::Tone::Plain;
 use crate::render::{html, terminal};
 
 const STEADY_FLAGS: [&str; 5] = ["clients", "ports", "rate", "lifetime", "duration"];

@@ -4,15 +4,17 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result, bail};
 use dropsleuth_core::model::{Conntrack, Namespace, RangeFrom, Recording, Snapshot, Source};
-use dropsleuth_core::report::{Severity, Unchecked};
+use dropsleuth_core::report::{Cause, Report, Severity, Unchecked};
 use dropsleuth_core::view::View;
 use dropsleuth_input::{conntrack, name_of, read_text};
 use dropsleuth_linux::collect::Collector;
 
 use super::tables::{LIMIT, Tables};
 use super::{LARGEST_TEXT_MIB, values};
-use crate::commands::prelude::*;
+use crate::output::{OutputArgs, Status};
+use crate::window::parse_duration;
 
 const USERSPACE_LIMIT: &str = "Open vSwitch's userspace datapath has a limit of its own, which \
     `ovs-appctl dpctl/ct-set-maxconns` sets.";

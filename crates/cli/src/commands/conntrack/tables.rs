@@ -3,12 +3,14 @@
 use std::cmp::Reverse;
 
 use dropsleuth_core::model::{Census, Group, RangeFrom};
+use dropsleuth_core::text::{count, number};
 use dropsleuth_core::view::View;
 use maud::html;
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use crate::commands::prelude::*;
-use crate::render::document::Frame;
+use crate::render::document::Tone::{Dim, Plain};
+use crate::render::document::{Document, Frame, Section, Table};
 
 pub const LIMIT: &str = "net.netfilter.nf_conntrack_max";
 const HOLD: &str = "net.netfilter.nf_conntrack_tcp_timeout_time_wait";

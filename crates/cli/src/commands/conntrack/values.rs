@@ -3,8 +3,9 @@
 use std::ops::RangeInclusive;
 
 use dropsleuth_conntrack::{Nanos, SECOND, seconds};
+use dropsleuth_core::text::number;
 
-use crate::commands::prelude::*;
+use crate::window::parse_duration;
 
 const LONGEST: Nanos = 366 * 86_400 * SECOND;
 

@@ -1,12 +1,19 @@
 //! `lab run --all`: each fault in turn, one line for each.
 
+use anyhow::{Result, ensure};
+use dropsleuth_core::report::Report;
+use dropsleuth_core::text::{count, number};
 use dropsleuth_lab::{FAULTS, Fault, Lab, Truth, Unsupported};
 use serde::Serialize;
+use serde_json::json;
 
 use super::trial::Trial;
-use crate::commands::prelude::*;
-use crate::output::{print, print_json};
+use crate::output::{OutputArgs, print, print_json};
+use crate::render::document::Align::Left;
+use crate::render::document::Table;
+use crate::render::document::Tone::{Dim, Good, Loss, Plain};
 use crate::render::{html, terminal};
+use crate::{files, interrupt};
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -3,13 +3,15 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
+use anyhow::Result;
 use dropsleuth_core::model::Recording;
+use dropsleuth_core::report::Report;
 use dropsleuth_lab::{Lab, compare};
 use dropsleuth_linux::watch::{Watch, WatchOptions};
 
 use super::POLL;
 use super::verdict::Verdict;
-use crate::commands::prelude::*;
+use crate::interrupt;
 
 /// Counting is brief, and must still work after the Ctrl-C that ends `--hold`.
 static COUNTING: AtomicBool = AtomicBool::new(false);

@@ -1,10 +1,14 @@
 //! The truth beside the diagnosis.
 
+use anyhow::{Result, ensure};
 use dropsleuth_core::report::Severity;
+use dropsleuth_core::text::number;
 use dropsleuth_lab::{Comparison, Row, Truth};
+use serde_json::{Value, json};
 
-use crate::commands::prelude::*;
-use crate::render::document::Align;
+use crate::render::document::Align::{Left, Right};
+use crate::render::document::Tone::{Good, Loss};
+use crate::render::document::{Align, Document, Section, Table};
 
 const COLUMNS: [(&str, Align); 7] = [
     ("Cause", Left),

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use dropsleuth_core::report::Unchecked;
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::report::{Report, Unchecked};
 use dropsleuth_probe::limits::{MOST_STEPS, SHORTEST_STEP};
 use dropsleuth_probe::peers::{self, Party, Unreachable};
 use dropsleuth_probe::{halo, mesh};
@@ -11,8 +12,9 @@ use dropsleuth_probe::{halo, mesh};
 use super::matrix::Matrix;
 use super::ranks::Ranks;
 use super::run::{RunArgs, resolve};
-use crate::commands::prelude::*;
+use crate::output::{Status, warn};
 use crate::redaction;
+use crate::window::parse_duration;
 
 #[derive(clap::Args)]
 struct GroupArgs {

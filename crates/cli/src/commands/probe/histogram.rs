@@ -1,10 +1,11 @@
 //! The latency histogram. Both axes are logarithmic, so that one stall in millions shows.
 
+use dropsleuth_core::text::{count, number};
 use dropsleuth_probe::latency::Bucket;
 use maud::{Markup, html};
 
-use crate::commands::prelude::*;
-use crate::render::document::Tone::Code;
+use crate::render::document::Document;
+use crate::render::document::Tone::{Code, Dim, Loss, Plain};
 
 const WIDEST_BAR: f64 = 36.0;
 

@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 
+use dropsleuth_core::text::{count, number};
 use dropsleuth_probe::mesh::{Cell, Mesh};
 use dropsleuth_probe::wire::Class;
 use maud::{Markup, html};
+use serde_json::{Value, json};
 
 use super::measurement::ruled_out;
-use crate::commands::prelude::*;
 use crate::redaction::presentable;
+use crate::render::document::Tone::{Dim, Loss, Plain, Risk};
+use crate::render::document::{Document, Section};
 
 /// Up to this many peers get figures; more get one mark for each cell.
 const MOST_WITH_FIGURES: usize = 10;

@@ -1,15 +1,17 @@
 //! What a probe between two hosts measured, in words and tables.
 
-use dropsleuth_core::text::{bit_rate, share};
+use dropsleuth_core::text::{bit_rate, count, number, share};
 use dropsleuth_probe::case::{Case, Toll};
 use dropsleuth_probe::client::bulk::{Bulk, Throughput, Way};
 use dropsleuth_probe::client::sweep::Sweep;
 use dropsleuth_probe::client::transactions::Transactions;
 use dropsleuth_probe::client::udp::Datagrams;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use super::histogram::{self, time};
-use crate::commands::prelude::*;
+use crate::render::document::Tone::{Bold, Plain};
+use crate::render::document::{Document, Section, Table};
 
 const CAPTION: &str = "Transactions by latency, both on a log scale. Red: confirmed stalls.";
 const BULK_COLUMNS: [&str; 6] =

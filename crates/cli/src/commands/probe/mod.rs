@@ -10,9 +10,10 @@ mod ranks;
 mod run;
 mod serve;
 
-use super::prelude::*;
-
+use anyhow::Result;
 pub use run::{load_key, resolve};
+
+use crate::output::Status;
 
 /// Provoke rare loss with test traffic, measure its cost, and find where it happens
 #[derive(clap::Args)]

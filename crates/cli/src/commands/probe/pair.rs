@@ -3,8 +3,9 @@
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
-use dropsleuth_core::report::{Place, Unchecked};
+use dropsleuth_core::report::{Place, Report, Unchecked};
 use dropsleuth_probe::case::Case;
 use dropsleuth_probe::client::bulk::{self, Way};
 use dropsleuth_probe::client::{Session, sweep, transactions, udp};
@@ -14,7 +15,7 @@ use dropsleuth_probe::witness::{Traffic, Witness};
 
 use super::measurement::{Measurement, Outcome};
 use super::run::{RunArgs, WatchArgs, resolve};
-use crate::commands::prelude::*;
+use crate::output::{Status, warn};
 
 const TIME_TO_SWEEP: Duration = Duration::from_secs(60);
 

@@ -1,11 +1,15 @@
 //! The result of `probe halo`.
 
+use dropsleuth_core::text::{count, number};
 use dropsleuth_probe::halo::Halo;
 use dropsleuth_probe::peers::Unreachable;
+use serde_json::{Value, json};
 
 use super::histogram::{self, time};
 use super::measurement::ruled_out;
-use crate::commands::prelude::*;
+use crate::render::document::Align::{Left, Right};
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section, Table};
 
 pub struct Ranks {
     pub halo: Halo,

@@ -4,16 +4,19 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
+use dropsleuth_core::report::Report;
 use dropsleuth_linux::watch::WatchOptions;
 use dropsleuth_probe::Key;
 use dropsleuth_probe::limits::LONGEST_RUN;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use crate::commands::prelude::*;
-use crate::files::Kind;
-use crate::output::{json_text, report_json};
-use crate::redaction;
+use crate::files::{self, Kind};
+use crate::output::{OutputArgs, Status, json_text, report_json};
+use crate::render::document::Section;
 use crate::token::TokenArgs;
+use crate::window::{Window, WindowArgs, parse_duration};
+use crate::{interrupt, redaction};
 
 #[derive(clap::Args)]
 pub struct RunArgs {

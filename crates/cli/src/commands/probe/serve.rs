@@ -2,11 +2,14 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
 use dropsleuth_probe::server::{Server, ServerOptions};
 
 use super::run::{WatchArgs, allow_many_sockets, load_key, resolve};
-use crate::commands::prelude::*;
+use crate::interrupt;
+use crate::output::{self, Status};
 use crate::token::TokenArgs;
+use crate::window::{Window, WindowArgs, parse_duration};
 
 /// Answer probes, on one TCP and UDP port
 #[derive(clap::Args)]

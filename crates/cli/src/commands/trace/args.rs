@@ -7,7 +7,8 @@ use dropsleuth_linux::branch::BranchOptions;
 use dropsleuth_linux::stream::{Filter, Network, StreamOptions};
 use dropsleuth_packets::decode::protocol;
 
-use crate::commands::prelude::*;
+use crate::output::OutputArgs;
+use crate::window::WindowArgs;
 
 /// Enough for the headers of a packet in two tunnels.
 const HEADER_BYTES: u32 = 320;

@@ -2,13 +2,15 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
+use dropsleuth_core::text::{count, number};
 use dropsleuth_linux::stream::{
     Crowded, Dropped, Ending, Event, Fate, Journey, Location, Owner, Queue, Why,
 };
 use dropsleuth_packets::decode::Decoder;
 
 use super::packet::Contents;
-use crate::commands::prelude::*;
+use crate::render::document::Document;
+use crate::render::document::Tone::{Bold, Dim, Good, Loss, Plain, Risk};
 
 pub fn write(doc: &mut Document, event: &Event, decoder: &Decoder) {
     match event {

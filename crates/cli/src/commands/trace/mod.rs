@@ -10,6 +10,8 @@ mod sink;
 use std::io::Write;
 use std::time::Duration;
 
+use anyhow::{Result, bail, ensure};
+use dropsleuth_core::text::list;
 use dropsleuth_linux::branch::BranchCounter;
 use dropsleuth_linux::stream::Stream;
 use dropsleuth_linux::watch::{Watch, WatchOptions};
@@ -18,8 +20,11 @@ pub use self::args::Args;
 use self::pcapng::DropFile;
 use self::section::TraceSection;
 use self::sink::Sink;
-use super::prelude::*;
+use crate::interrupt;
+use crate::output::{Status, warn};
+use crate::render::document::Tone;
 use crate::render::terminal::style;
+use crate::window::Window;
 
 /// The watch beside the stream wants its turn this often.
 const LONGEST_WAIT: Duration = Duration::from_millis(20);

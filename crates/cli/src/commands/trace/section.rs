@@ -2,12 +2,15 @@
 
 use std::path::PathBuf;
 
+use dropsleuth_core::text::{count, list, number};
 use dropsleuth_linux::branch::{Branches, Jump, Side};
 use dropsleuth_linux::stream::{Crowded, Paths, Summary, Total};
+use serde_json::{Value, json};
 
 use super::lines;
-use crate::commands::prelude::*;
-use crate::render::document::Align;
+use crate::render::document::Align::{Left, Right};
+use crate::render::document::Tone::{Dim, Plain};
+use crate::render::document::{Align, Document, Section, Table};
 
 const ROWS_IN_TERMINAL: usize = 40;
 const JUMPS_IN_DETAIL: usize = 3;

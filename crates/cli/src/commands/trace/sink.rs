@@ -3,15 +3,18 @@
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
 
-use anyhow::Error;
+use anyhow::{Error, Result};
+use dropsleuth_core::report::Report;
 use dropsleuth_linux::stream::{Event, Stream, Summary};
 use dropsleuth_packets::decode::Decoder;
+use serde_json::{Value, json};
 
 use super::packet::Contents;
 use super::pcapng::DropFile;
 use super::section::{Streamed, TraceSection};
 use super::{Args, lines};
-use crate::commands::prelude::*;
+use crate::output::{self, OutputArgs, Status};
+use crate::render::document::Section;
 use crate::render::terminal;
 
 /// The report is held in memory; `--json-lines` has no such limit.

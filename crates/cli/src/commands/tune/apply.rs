@@ -3,18 +3,20 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use dropsleuth_core::plan::{Entry, Measured, Plan, Proof, Purpose};
+use dropsleuth_core::text::{count, list};
 use dropsleuth_linux::apply::{self, Gone, JournalId, Store};
 use dropsleuth_linux::netns::NetnsHandle;
 use dropsleuth_linux::watch::WatchOptions;
 
 use super::show::Steps;
 use super::{PlanArgs, timer};
-use crate::changing::put_back;
-use crate::commands::prelude::*;
-use crate::output::note;
+use crate::changing::{CommonArgs, put_back};
+use crate::interrupt;
+use crate::output::{Status, note, warn};
 use crate::trial::{self, Ending};
+use crate::window::parse_duration;
 
 /// Carry out a plan, all of it or nothing
 #[derive(clap::Args)]

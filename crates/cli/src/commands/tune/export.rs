@@ -2,11 +2,16 @@
 
 use std::path::PathBuf;
 
+use anyhow::Result;
 use dropsleuth_core::plan::{Export, export};
+use serde_json::{Value, json};
 
 use super::PlanArgs;
-use crate::commands::prelude::*;
-use crate::files::Kind;
+use crate::changing::CommonArgs;
+use crate::files::{self, Kind};
+use crate::output::Status;
+use crate::render::document::Tone::{Bold, Dim, Plain};
+use crate::render::document::{Document, Section};
 
 /// Write the sysctl.d, udev and libvirt snippets that make a plan last; installs nothing
 #[derive(clap::Args)]

@@ -1,11 +1,13 @@
 //! A plan from the JSON report of any command.
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::plan::{self, Plan, Setting};
-use dropsleuth_core::report::SCHEMA;
+use dropsleuth_core::report::{Cause, Report, SCHEMA};
 use dropsleuth_linux::apply;
 use serde::Deserialize;
+use serde_json::Value;
 
-use crate::commands::prelude::*;
+use crate::output::warn;
 
 pub fn plan(text: &str, ignore: &[Cause]) -> Result<Plan> {
     const NEITHER: &str = "it is not a dropsleuth recording, nor a whole report from --json";

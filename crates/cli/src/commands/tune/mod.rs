@@ -10,9 +10,13 @@ mod undo;
 
 use std::path::{Path, PathBuf};
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::plan::Plan;
+use dropsleuth_core::report::Cause;
+use dropsleuth_core::text::list;
 
-use super::prelude::*;
+use crate::changing::CommonArgs;
+use crate::output::Status;
 
 const LARGEST_PLAN_MIB: u64 = 16;
 

@@ -5,17 +5,20 @@ use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::model::Recording;
-use dropsleuth_core::text::shell_word;
+use dropsleuth_core::report::Cause;
+use dropsleuth_core::text::{count, shell_word};
 use dropsleuth_core::{format, plan};
 use dropsleuth_linux::watch::Watch;
 
 use super::from_report;
 use super::show::Steps;
+use crate::changing::CommonArgs;
 use crate::commands::diagnose::ScopeArgs;
-use crate::commands::prelude::*;
-use crate::files::Kind;
-use crate::output::LARGEST_REPORT_MIB;
+use crate::files::{self, Kind};
+use crate::output::{LARGEST_REPORT_MIB, Status};
+use crate::window::{Window, WindowArgs};
 
 const DEFAULT_DURATION: Duration = Duration::from_secs(10);
 

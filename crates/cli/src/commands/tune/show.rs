@@ -1,8 +1,11 @@
 //! A plan's steps, as they are shown.
 
 use dropsleuth_core::plan::{Manual, Plan, Proof, Step};
+use dropsleuth_core::text::{count, number};
+use serde_json::{Value, json};
 
-use crate::commands::prelude::*;
+use crate::render::document::Tone::{Bold, Dim, Good, Loss, Plain, Risk};
+use crate::render::document::{Document, Section};
 
 pub struct Steps<'a> {
     pub plan: &'a Plan,

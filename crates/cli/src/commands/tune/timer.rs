@@ -5,11 +5,16 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use anyhow::{Context, Result, ensure};
 use dropsleuth_core::plan::{Journal, Purpose};
 use dropsleuth_linux::apply::{JournalId, Store};
+use serde_json::{Value, json};
 
-use crate::changing::put_back;
-use crate::commands::prelude::*;
+use crate::changing::{CommonArgs, put_back};
+use crate::interrupt;
+use crate::output::{self, Status};
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section};
 
 const READY: &str = "ready\n";
 const STEP: Duration = Duration::from_millis(200);

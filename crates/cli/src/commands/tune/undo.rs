@@ -1,9 +1,14 @@
 //! `dropsleuth tune undo`.
 
+use anyhow::Result;
 use dropsleuth_linux::apply::{Outcome, Store, Undone};
+use serde_json::{Value, json};
 
-use crate::changing::put_back;
-use crate::commands::prelude::*;
+use crate::changing::{CommonArgs, put_back};
+use crate::interrupt;
+use crate::output::Status;
+use crate::render::document::Tone::Plain;
+use crate::render::document::{Document, Section};
 
 /// Put back all that `tune apply` changed since boot, or that a killed `bisect` left
 #[derive(clap::Args)]

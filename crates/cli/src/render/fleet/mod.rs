@@ -8,8 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use dropsleuth_agent::fleet::{Fleet, Host, Source, Status};
 use dropsleuth_agent::time;
 use dropsleuth_core::report::{Finding, Place, Report};
+use dropsleuth_core::text::{count, list, number};
+use serde_json::{Value, json};
 
-use super::prelude::*;
+use super::document::Align::{Left, Right};
+use super::document::Tone::{Bold, Risk};
+use super::document::{Document, Section, Table};
 
 const ROWS_SHOWN: usize = 20;
 /// A cause with more findings than this is shown as one.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::causes::prelude::*;
-use crate::model::{DropRule, Firewall, RuleId, Suspects};
+use crate::model::{DropRule, DropSite, Firewall, RuleId, Suspects};
 
 /// How sure it is that a rule made the drops, the least sure last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

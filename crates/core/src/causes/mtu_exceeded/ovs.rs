@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::causes::prelude::*;
 use crate::model::LogLine;
+use crate::view::DeviceView;
 
 const MESSAGE: &str = ": dropped over-mtu packet: ";
 /// The trace sees the packet on the port that it came in by.

@@ -3,7 +3,7 @@
 use crate::causes::prelude::*;
 use crate::ledger::holds_filters;
 use crate::setting::{Fix, QdiscAt};
-use crate::view::QdiscView;
+use crate::view::{DeviceView, QdiscView};
 
 const SHAPERS: &[&str] = &["tbf", "htb", "hfsc"];
 /// A backlog of more packets than this is delay that nobody wants.

@@ -1,6 +1,8 @@
 //! Multicast and broadcast frames wait in one queue for all macvlans of a device, and it was full.
 
 use crate::causes::prelude::*;
+use crate::model::Audience;
+use crate::view::DeviceView;
 
 /// Only frames that some macvlan listens for are queued, so all that are dropped were wanted.
 const SIGNATURE: Signature = Signature {

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use crate::causes::prelude::*;
-use crate::tables::drivers::Moved;
+use crate::causes::shared::nic;
+use crate::tables::drivers::{self, Meaning, Moved};
 
 const LOOK_IT_UP: &str = "Read it twice to see whether it increases with the trouble, and look its name up in the driver's documentation.";
 

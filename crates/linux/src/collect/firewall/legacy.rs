@@ -9,7 +9,8 @@ use dropsleuth_core::firewall::{
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 
 use super::{Budget, xtables};
-use crate::collect::prelude::*;
+use crate::collect::files;
+use crate::netlink::Bytes;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;

@@ -15,10 +15,11 @@ use std::io;
 use std::time::Instant;
 
 use dropsleuth_core::firewall::Ruleset;
+use dropsleuth_core::model::{Namespace, NetnsId, Snapshot};
 
 use self::reader::Reader;
+use super::gaps::Gaps;
 use super::place::{Reach, Visitor};
-use super::prelude::*;
 use super::{Collector, Depth, Module};
 
 /// Rules and chains that a snapshot reads in passing: of one namespace, and of all.
