@@ -37,6 +37,7 @@ const FILES: &[&str] = &[
     "proc/net/softnet_stat",
     "proc/net/udp",
     "proc/net/udp6",
+    "proc/net/xfrm_stat",
     "proc/uptime",
     "proc/version",
     "usr/lib/os-release",

@@ -7,6 +7,7 @@ use crate::model::Way;
 rule! {
     BPF_PROGRAM_DROP = "bpf-program-drop",
     title: "dropped by an XDP or tc program",
+    listings: &[CILIUM],
     needs: &[Need::Tracing],
     signatures: &[XDP, TC, SOCKET],
     overlaps: &[&[RX_DROPPED, UDP_IN_ERRORS], SENDER],
@@ -52,6 +53,16 @@ const SOCKET: Signature = Signature {
         Site::reason("SOCKET_FILTER").at("tcp*").unicast(),
     ],
     ..Signature::NONE
+};
+
+const CILIUM: Reading = Reading {
+    listing: Listing::CiliumDrop,
+    unit: Unit::Events,
+    severity: Severity::Loss,
+    confidence: Confidence::Confirmed,
+    summary: "Cilium's BPF program dropped {amount}, and gave as its reason: {names}.",
+    remedy: Some("If they are wanted, mend what that reason names. For a denial, allow the two identities in a network policy."),
+    next_step: None,
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {

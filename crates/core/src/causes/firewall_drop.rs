@@ -11,6 +11,7 @@ use crate::model::{Content, DropRule, DropSite, Flow};
 rule! {
     FIREWALL_DROP = "firewall-drop",
     title: "dropped by the firewall",
+    listings: &[COUNTED, LOGGED, BROADCASTS, UNDECIDED],
     needs: &[Need::Tracing],
     signatures: &[SIGNATURE],
     overlaps: &[SENDER],
@@ -42,6 +43,43 @@ const SIGNATURE: Signature = Signature {
 
 const COUNTER_ORIGIN: &str = "firewall: rule counters";
 const RULESET_ORIGIN: &str = "firewall: ruleset";
+
+const COUNTED: Reading = Reading {
+    listing: Listing::DroppingRule,
+    unit: Unit::Counter,
+    severity: Severity::Loss,
+    confidence: Confidence::Confirmed,
+    summary: "The firewall dropped {amount}, possibly as intended, by {names}.",
+    remedy: Some("If they are wanted, accept them earlier in that chain."),
+    next_step: None,
+};
+const LOGGED: Reading = Reading {
+    listing: Listing::LoggedDrop,
+    unit: Unit::Signs("line"),
+    severity: Severity::Loss,
+    confidence: Confidence::Likely,
+    summary: "The firewall logged packets{on} as dropped, possibly as intended, in {amount}: {names}.",
+    remedy: Some("If they are wanted, allow them before the rule that logs them. Routed and bridged packets need a rule for forwarding, such as `ufw route allow`."),
+    next_step: Some(("Find the rule by its counter.", "iptables-save -c")),
+};
+const BROADCASTS: Reading = Reading {
+    listing: Listing::LoggedBroadcast,
+    unit: Unit::Signs("line"),
+    severity: Severity::Harmless,
+    confidence: Confidence::Likely,
+    summary: "The firewall logged broadcasts or multicast{on} as dropped, in {amount}: {names}. Other hosts send those unasked.",
+    remedy: None,
+    next_step: None,
+};
+const UNDECIDED: Reading = Reading {
+    listing: Listing::LoggedWithoutVerdict,
+    unit: Unit::Signs("line"),
+    severity: Severity::Risk,
+    confidence: Confidence::Possible,
+    summary: "The firewall logged packets{on} in {amount}, whose prefix does not say whether they were dropped: {names}.",
+    remedy: None,
+    next_step: Some(("See what follows the rule that logs.", "iptables-save -c")),
+};
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let mut sums = BTreeMap::new();

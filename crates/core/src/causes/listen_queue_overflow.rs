@@ -9,7 +9,6 @@ rule! {
     title: "listen queue full",
     needs: &[Need::Protocols],
     signatures: &[SIGNATURE],
-    log_lines: &["SYN flooding"],
     overlaps: &[&[Overlap(Reach::Here, &[Protocol("TcpExtListenDrops")])]],
     settings: &["somaxconn", "tcp_max_syn_backlog", "tcp_syncookies"],
 }

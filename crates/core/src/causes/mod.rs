@@ -7,7 +7,7 @@ pub(crate) mod shared;
 pub(crate) mod tests;
 
 pub(crate) use precedence::in_order_of_claims;
-pub(crate) use rule::{Need, Rule, rule};
+pub(crate) use rule::{Need, Rule, Turn, rule};
 pub use rule::{UnknownCause, counts_loss, log_lines};
 
 /// Declares a file's cause: its constant and id, and the fields of its [`Rule`] that are not blank.
@@ -40,7 +40,11 @@ macro_rules! causes {
 // In the order of a packet's way, which is the manual's. No verdict depends on it.
 causes! {
     physical_link_errors,
+    link_down,
     nic_ring_overflow,
+    nic_tx_hang,
+    vf_spoof_check,
+    switch_output_drop,
     bond_lacp_down,
     cloud_allowance_exceeded,
     softnet_backlog_full,
@@ -53,6 +57,8 @@ causes! {
     ovs_flow_drop,
     tunnel_gro_merge,
     tunnel_checksum_offload,
+    ipsec_drop,
+    wireguard_drop,
     mtu_exceeded,
     no_route,
     ttl_exceeded,
@@ -64,11 +70,15 @@ causes! {
     firewall_drop,
     conntrack_table_full,
     conntrack_insert_race,
+    conntrack_invalid,
     nat_port_exhaustion,
+    ipvs_no_destination,
     udp_rcvbuf_overflow,
     udp_no_listener,
     tcp_rcvbuf_overflow,
     listen_queue_overflow,
+    syn_flood,
+    tcp_timestamp_reject,
     tcp_memory_pressure,
     tcp_zero_window,
     path_loss,
@@ -80,11 +90,13 @@ causes! {
     conntrack_eviction,
     unused_port,
     time_squeeze,
+    congestion_signal,
+    icmp_rate_limit,
 }
 
 /// What most causes use.
 pub(crate) mod prelude {
-    pub(crate) use super::rule::{Merged, Need, Rule, Turn};
+    pub(crate) use super::rule::{Merged, Need, Reading, Rule, Turn, Unit};
     pub(crate) use super::shared::advice::*;
     pub(crate) use super::shared::background;
     #[cfg(test)]
@@ -93,7 +105,7 @@ pub(crate) mod prelude {
     pub(crate) use crate::ledger::Counter::{self, Conntrack, Link, Protocol};
     pub(crate) use crate::ledger::overlaps::*;
     pub(crate) use crate::ledger::{Ledger, Loss, Signature};
-    pub(crate) use crate::model::Cause;
+    pub(crate) use crate::model::{Cause, Listing};
     pub(crate) use crate::setting::{
         Change, Channel, Command, DeviceChange, DeviceKnob, Value, command,
     };

@@ -12,6 +12,7 @@ use crate::view::DeviceView;
 rule! {
     NIC_RING_OVERFLOW = "nic-ring-overflow",
     title: "NIC receive ring overflow",
+    listings: &[RATE],
     needs: &[Need::DriverStats],
     overlaps: &[&[RX_DROPPED, RX_ERRORS]],
     outranks: &[Cause::SOFTNET_BACKLOG_FULL],
@@ -28,6 +29,16 @@ and many count it in `rx_dropped` as well. ENA and idpf count it only there.
 
 A longer ring rides out bursts. For steady overload, spread the work over more queues and \
 CPUs.";
+
+const RATE: Reading = Reading {
+    listing: Listing::OverrunRate,
+    unit: Unit::HundredthsPerSecond,
+    severity: Severity::Loss,
+    confidence: Confidence::Likely,
+    summary: "sar shows up to {amount}{on} that the NIC had no room for ({names}).",
+    remedy: Some("Enlarge the receive ring, or spread the load over more queues and CPUs."),
+    next_step: Some(("Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.", "ip -s -s -d link")),
+};
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     nic::clear_false_alarms(view, ledger);

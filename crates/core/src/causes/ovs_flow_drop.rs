@@ -6,6 +6,7 @@ use crate::model::Audience;
 rule! {
     OVS_FLOW_DROP = "ovs-flow-drop",
     title: "dropped by an Open vSwitch flow",
+    listings: &[FLOWS],
     signatures: &[SIGNATURE],
     meets_merged: Merged::Any,
     may_be_intended: true,
@@ -33,6 +34,16 @@ const SIGNATURE: Signature = Signature {
     shared_sites: &[Site::function("do_execute_actions"), Site::function("ovs_execute_actions")],
     counters: &[Counter::Ovs("flow_drops")],
     hints: &[],
+};
+
+const FLOWS: Reading = Reading {
+    listing: Listing::DroppingFlow,
+    unit: Unit::Counter,
+    severity: Severity::Loss,
+    confidence: Confidence::Confirmed,
+    summary: "Open vSwitch dropped {amount}, possibly as intended, by {names}.",
+    remedy: Some("If they are wanted, add a flow of higher priority for them, or change the ACL or port security behind this one."),
+    next_step: None,
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {

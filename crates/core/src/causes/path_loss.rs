@@ -8,6 +8,7 @@ use super::prelude::*;
 rule! {
     PATH_LOSS = "path-loss",
     title: "lost on the path",
+    listings: &[SYNS],
     watches: &[
         "TcpRetransSegs",
         "TcpExtTCPSynRetrans",
@@ -27,6 +28,16 @@ resent and not reported as duplicates. With tracing, the finding names the peer.
 
 Narrow the stretch down: run `dropsleuth diagnose` on the other end and on the hosts in \
 between, or compare captures along the path with `dropsleuth pcap`.";
+
+const SYNS: Reading = Reading {
+    listing: Listing::RepeatedSyn,
+    unit: Unit::Signs("SYN"),
+    severity: Severity::Loss,
+    confidence: Confidence::Possible,
+    summary: "The capture shows {amount} sent again, to {names}. One capture cannot tell whether the SYN or its answer was lost, or where.",
+    remedy: None,
+    next_step: Some(("Capture at the other end too, and give both files to `dropsleuth pcap`.", "tcpdump -i any -c 10000 -w syn.pcap tcp")),
+};
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     measured::check(view, ledger);

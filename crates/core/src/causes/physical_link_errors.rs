@@ -8,6 +8,7 @@ use crate::view::DeviceView;
 rule! {
     PHYSICAL_LINK_ERRORS = "physical-link-errors",
     title: "damaged frames on the link",
+    listings: &[AT_SWITCH, RATE],
     needs: &[Need::Links],
     watches: &["rx_frame_column"],
     overlaps: &[&[RX_ERRORS, TX_ERRORS]],
@@ -26,6 +27,25 @@ overruns, so alone it only suggests damage. Frames that are merely short are har
 
 Reseat or replace the cable and the optics, and compare speed, duplex and FEC mode with the \
 switch port. No setting of the host repairs it.";
+
+const AT_SWITCH: Reading = Reading {
+    listing: Listing::SwitchCrcErrors,
+    unit: Unit::Counter,
+    severity: Severity::Loss,
+    confidence: Confidence::Likely,
+    summary: "The switch received {amount}{on} with a bad CRC.",
+    remedy: Some("Check the cable and the transceivers of that link, and that both ends agree on speed and duplex."),
+    next_step: None,
+};
+const RATE: Reading = Reading {
+    listing: Listing::LinkErrorRate,
+    unit: Unit::HundredthsPerSecond,
+    severity: Severity::Loss,
+    confidence: Confidence::Likely,
+    summary: "sar shows link errors{on} in up to {amount} ({names}). Some drivers count overruns and oversized frames there too.",
+    remedy: Some("Check the cable and the transceivers of that link, and that both ends agree on speed and duplex."),
+    next_step: Some(("Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.", "ip -s -s -d link")),
+};
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let on_hardware =

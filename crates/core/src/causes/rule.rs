@@ -8,7 +8,8 @@ use std::sync::LazyLock;
 use super::RULES;
 use crate::ledger::overlaps::Overlaps;
 use crate::ledger::{Ledger, Signature};
-use crate::model::Cause;
+use crate::finding::{Confidence, Severity};
+use crate::model::{Cause, Listing};
 use crate::tables::drivers;
 use crate::text;
 use crate::view::View;
@@ -26,6 +27,8 @@ pub struct Rule {
     pub watches: &'static [&'static str],
     /// Words of the kernel messages that it reads.
     pub log_lines: &'static [&'static str],
+    /// How it reads other tools' own tables.
+    pub listings: &'static [Reading],
     /// The other counters that its packets move.
     pub overlaps: Overlaps,
     pub turn: Turn,
@@ -52,6 +55,7 @@ impl Rule {
         signatures: &[],
         watches: &[],
         log_lines: &[],
+        listings: &[],
         overlaps: &[],
         turn: Turn::Own,
         outranks: &[],
@@ -63,6 +67,30 @@ impl Rule {
         #[cfg(test)]
         cases: || unreachable!("every cause has cases"),
     };
+}
+
+/// How a cause reads one of another tool's tables.
+pub struct Reading {
+    pub listing: Listing,
+    pub unit: Unit,
+    pub severity: Severity,
+    pub confidence: Confidence,
+    /// With `{amount}`, `{names}`, and `{on}` for the device.
+    pub summary: &'static str,
+    pub remedy: Option<&'static str>,
+    /// Its text and command.
+    pub next_step: Option<(&'static str, &'static str)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Unit {
+    /// Packets since the counter was cleared.
+    Counter,
+    /// Packets, each of which was shown.
+    Events,
+    /// Signs of packets, which do not tell how many were lost.
+    Signs(&'static str),
+    HundredthsPerSecond,
 }
 
 /// What a check claims. Each kind waits for all of those before it.

@@ -8,6 +8,7 @@ use super::{nic_ring_overflow, shared::nic};
 rule! {
     UNEXPLAINED_DROP = "unexplained-drop",
     title: "unexplained drop",
+    listings: &[RATE],
     watches: &["IpInDiscards", "Ip6InHdrErrors"],
     turn: Turn::RestOfCounters,
     meets_merged: Merged::Any,
@@ -57,6 +58,16 @@ const AMONG_UNEXPLAINED: &[(Counter, Overlaps)] = &[
         &[&[Overlap(Reach::Here, &[OUT_DISCARDS, Protocol("Ip6OutDiscards")])]],
     ),
 ];
+
+const RATE: Reading = Reading {
+    listing: Listing::DropRate,
+    unit: Unit::HundredthsPerSecond,
+    severity: Severity::Loss,
+    confidence: Confidence::Possible,
+    summary: "sar shows drops or errors{on} of up to {amount} ({names}), and does not say why.",
+    remedy: None,
+    next_step: Some(("Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.", "ip -s -s -d link")),
+};
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     let devices: Vec<Spot> = view.devices().map(|(spot, _)| spot).collect();

@@ -5,7 +5,7 @@ use serde_with::skip_serializing_none;
 
 use super::Cause;
 use super::{
-    Counters, Firewall, Host, Machine, Measurement, Namespace, NeighbourTable, Origin, Resent,
+    Counters, Firewall, Host, Listed, Machine, Measurement, Namespace, NeighbourTable, Origin, Resent,
     Settings, SoftnetCpu, Tally, Tracing,
 };
 
@@ -24,6 +24,12 @@ pub struct Recording {
     /// Oldest first. Those between the first and the last may leave out what did not change.
     pub snapshots: Vec<Snapshot>,
     pub measurements: Vec<Measurement>,
+    /// The rows of other tools' own tables, which only text has.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub listed: Vec<Listed>,
+    /// Nobody picked its lines out, so they need not bear on any trouble.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub is_sosreport: bool,
     /// What was assumed where the input was ambiguous.
     pub notes: Vec<String>,
 }

@@ -3,7 +3,8 @@
 use std::sync::LazyLock;
 
 use super::{Accounting, Coverage, Report, SetAside, guest, known_bugs, merged, totals, unchecked};
-use crate::causes::{self, RULES, Rule};
+use crate::causes::shared::listings;
+use crate::causes::{self, RULES, Rule, Turn};
 use crate::ledger::Ledger;
 use crate::model::Recording;
 use crate::view::View;
@@ -18,9 +19,10 @@ pub fn diagnose(recording: &Recording) -> Report {
 pub(crate) fn diagnose_with(recording: &Recording, rules: &[&Rule]) -> Report {
     let view = View::new(recording);
     let mut ledger = Ledger::new(&view, |cause| causes::rule(cause).map_or(&[], |it| it.overlaps));
-    for rule in rules {
-        (rule.check)(&view, &mut ledger);
-    }
+    let (claiming, inferring) = rules.split_at(rules.partition_point(|it| it.turn < Turn::Inference));
+    claiming.iter().for_each(|rule| (rule.check)(&view, &mut ledger));
+    rules.iter().for_each(|rule| listings::report(&view, &mut ledger, rule));
+    inferring.iter().for_each(|rule| (rule.check)(&view, &mut ledger));
 
     let (mut findings, notes, set_aside) = ledger.close();
     findings.sort_by_key(|finding| finding.cause);

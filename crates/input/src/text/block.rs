@@ -51,6 +51,7 @@ impl Block {
         (self.device, self.measurement) = (None, None);
         (self.skipping, self.is_mid_value) = (false, false);
         self.facts.listing += 1;
+        self.facts.recording.is_sosreport = self.one_moment;
         self.facts.interval_s = command.interval_s.or(self.facts.interval_s);
         self.facts.enter(command.netns.as_deref());
         self.command = command;

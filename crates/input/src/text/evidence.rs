@@ -9,6 +9,7 @@ use dropsleuth_core::tables::drivers;
 pub fn could_show_loss(recording: &Recording) -> bool {
     recording.tracing.is_some()
         || !recording.measurements.is_empty()
+        || !recording.listed.is_empty()
         || recording.snapshots.iter().any(in_snapshot)
 }
 

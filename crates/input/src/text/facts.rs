@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use dropsleuth_core::model::{
-    Device, DropSite, Namespace, Origin, Qdisc, Recording, Snapshot, SocketKind,
+    Device, DropSite, Listing, Namespace, NetnsId, Origin, Qdisc, Recording, Snapshot, SocketKind,
 };
 
 use super::buffer_events::BufferEvents;
@@ -79,6 +79,8 @@ pub struct Facts {
     pub sites: HashMap<DropSite, usize>,
     /// By namespace and device: the name of the namespace that its peer is in.
     pub peer_netns: HashMap<(usize, String), String>,
+    /// The index of each row of `recording.listed`, by its listing, namespace, device and name.
+    pub listed: HashMap<(Listing, NetnsId, Option<String>, String), usize>,
     pub netns: usize,
     namespaces: HashMap<Option<String>, usize>,
     devices: HashMap<(usize, String), usize>,
@@ -91,6 +93,7 @@ impl Facts {
             + self.skeleton.drops.len()
             + self.devices.len() * 4
             + self.sockets.len()
+            + self.listed.len() * 4
             + self.namespaces.len() * 4
             + self.recording.measurements.len()
     }

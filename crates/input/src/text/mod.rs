@@ -11,6 +11,7 @@ mod evidence;
 mod facts;
 mod formats;
 mod infer;
+mod listed;
 mod samples;
 mod unwrap;
 mod words;

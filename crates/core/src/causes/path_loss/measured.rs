@@ -49,6 +49,7 @@ fn judge(test: &Measurement, small_pings_pass: bool) -> Option<Finding> {
     let is_large_ping =
         test.size.is_some_and(|size| size > SMALL_PING) && lost.is_some() && lost == test.sent;
     let mut finding = match (&test.refusal, lost) {
+        (Some((Cause::WIREGUARD_DROP, _)), _) => return None,
         (Some((cause, words)), _) => {
             let mut finding = open(
                 *cause,

@@ -4,6 +4,8 @@ pub mod advice;
 pub mod background;
 pub mod bugs;
 pub mod conntrack;
+pub mod listings;
+pub mod logged;
 pub mod nic;
 pub mod nic_length_errors;
 pub mod sockets;

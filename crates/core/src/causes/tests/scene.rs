@@ -116,6 +116,12 @@ impl Scene {
         self.edit(|end| end.log.push(LogLine { text: text.into(), origin: "log".into() }))
     }
 
+    pub fn listed(mut self, listing: Listing, value: u64) -> Self {
+        let (name, origin) = ("row".into(), "text".into());
+        self.recording.listed.push(Listed { listing, netns: NETNS, device: None, name, value, earlier: None, origin });
+        self
+    }
+
     pub fn socket(self, kind: SocketKind, port: u16, queued: u64, limit: u64, drops: u64) -> Self {
         self.namespace(|namespace| {
             namespace.sockets.push(Socket {

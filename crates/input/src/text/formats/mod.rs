@@ -1,7 +1,17 @@
 //! One reader for each format.
 
 mod bonding;
+mod cilium;
 mod ethtool;
+mod firewall_log;
+mod iptables;
+mod mtr;
+mod nft;
+mod openflow;
+mod pwru;
+mod sar;
+mod switch;
+mod tcpdump;
 mod ifconfig;
 mod ip_link;
 mod json;
@@ -21,7 +31,17 @@ use super::block::Reader;
 pub const FORMATS: &[fn() -> Box<dyn Reader>] = &[
     || Box::new(json::Json::default()),
     || Box::new(trace_events::TraceEvents::default()),
+    || Box::new(pwru::read),
+    || Box::new(firewall_log::read),
+    || Box::new(cilium::read),
+    || Box::new(openflow::read),
+    || Box::new(tcpdump::Tcpdump::default()),
     || Box::new(kernel_log::read),
+    || Box::new(sar::Sar::default()),
+    || Box::new(mtr::Mtr::default()),
+    || Box::new(iptables::Iptables::default()),
+    || Box::new(nft::Nft::default()),
+    || Box::new(switch::Switch::default()),
     || Box::new(bonding::Bonding::default()),
     || Box::new(proc_tables::Tables::default()),
     || Box::new(ip_link::IpLink::default()),

@@ -16,6 +16,7 @@ const ERRORS: &[(&str, Cause)] = &[
     ("address unreachable", Cause::NEIGHBOUR_UNRESOLVED),
     ("net unreachable", Cause::NO_ROUTE),
     ("no route", Cause::NO_ROUTE),
+    ("required key not available", Cause::WIREGUARD_DROP),
     ("packet filtered", Cause::FIREWALL_DROP),
     ("prohibited", Cause::FIREWALL_DROP),
     ("operation not permitted", Cause::FIREWALL_DROP),

@@ -115,7 +115,7 @@ impl TraceEvents {
     }
 }
 
-fn site(location: &str, reason: Option<&str>, ethertype: u16) -> DropSite {
+pub fn site(location: &str, reason: Option<&str>, ethertype: u16) -> DropSite {
     let name = location.split(['+', '.']).next().unwrap_or_default();
     let is_address = name.starts_with("0x") || name.bytes().all(|byte| byte.is_ascii_hexdigit());
     let function = if is_address { "" } else { name };
@@ -147,7 +147,7 @@ fn tally(facts: &mut Facts, site: DropSite, origin: Origin) -> &mut Tally {
     &mut drops[index]
 }
 
-fn add(block: &mut Block, site: DropSite, packets: u64) {
+pub fn add(block: &mut Block, site: DropSite, packets: u64) {
     let origin = block.origin();
     let tally = tally(&mut block.facts, site, origin);
     tally.events = tally.events.saturating_add(packets);
