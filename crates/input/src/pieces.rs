@@ -96,19 +96,22 @@ pub fn read_if_known(
 
 /// Searches a log of any size for the few messages that matter.
 pub fn search_log(reader: &mut TextReader, input: &mut dyn Read, name: &str) -> Result<()> {
-    const MOST_LINES: usize = 1000;
-    let finders: Vec<_> = log_lines().map(memchr::memmem::Finder::new).collect();
-    let (mut lines_before, mut left) = (0, MOST_LINES);
+    const MOST_OF_EACH: usize = 1000;
+    let finder =
+        aho_corasick::AhoCorasick::new(log_lines()).expect("the messages are few and short");
+    // A flood of one message must not hide the others.
+    let mut left = vec![MOST_OF_EACH; finder.patterns_len()];
+    let mut lines_before = 0;
     let count_lines = |bytes: &[u8]| memchr::memchr_iter(b'\n', bytes).count();
     reader.begin(name, "");
     let mut buffer = Vec::new();
-    while left > 0 && input.take(PIECE).read_to_end(&mut buffer)? > 0 {
+    while input.take(PIECE).read_to_end(&mut buffer)? > 0 {
         let end = memchr::memrchr(b'\n', &buffer).map_or(buffer.len(), |newline| newline + 1);
-        let mut hits: Vec<usize> =
-            finders.iter().flat_map(|finder| finder.find_iter(&buffer[..end]).take(left)).collect();
-        hits.sort_unstable();
         let mut counted = 0;
-        for &hit in hits.iter().take(left) {
+        for found in finder.find_iter(&buffer[..end]) {
+            let Some(fewer) = left[found.pattern().as_usize()].checked_sub(1) else { continue };
+            left[found.pattern().as_usize()] = fewer;
+            let hit = found.start();
             let start = memchr::memrchr(b'\n', &buffer[..hit])
                 .map_or(0, |newline| newline + 1)
                 .max(hit.saturating_sub(200));
@@ -119,7 +122,6 @@ pub fn search_log(reader: &mut TextReader, input: &mut dyn Read, name: &str) -> 
             counted = hit;
             reader.read_log_line(lines_before + 1, &String::from_utf8_lossy(&buffer[start..stop]));
         }
-        left = left.saturating_sub(hits.len());
         lines_before += count_lines(&buffer[counted..end]);
         buffer.drain(..end);
     }

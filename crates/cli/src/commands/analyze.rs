@@ -17,7 +17,9 @@ Reads, in any mix and as people paste it:
   ifconfig, ip -s link (also -j), netstat -i/-s, ethtool -S/-g/-k/-l/-i, tc -s qdisc, nstat,
   ss -m/-l/-i, conntrack -S, ovs-dpctl show, sysctl, uname, uptime, dmesg and journal lines, iperf3,
   netperf, ping, /proc/interrupts, /proc/net/{dev,snmp,snmp6,netstat,softnet_stat,udp,sockstat},
-  /proc/net/{stat,bonding}/*, ftrace and perf script text; sosreports, folders and archives of
+  /proc/net/{stat,bonding}/*, /proc/net/xfrm_stat, iptables -vnL, iptables-save -c, nft list ruleset,
+  firewall logs, ovs-ofctl dump-flows, sar -n EDEV, mtr, a switch's show interfaces, the text of
+  ftrace, perf script, pwru, cilium monitor and tcpdump; sosreports, folders and archives of
   these; and saved recordings.
 
 Examples:

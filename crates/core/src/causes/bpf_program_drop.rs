@@ -61,7 +61,9 @@ const CILIUM: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Confirmed,
     summary: "Cilium's BPF program dropped {amount}, and gave as its reason: {names}.",
-    remedy: Some("If they are wanted, mend what that reason names. For a denial, allow the two identities in a network policy."),
+    remedy: Some(
+        "If they are wanted, mend what that reason names. For a denial, allow the two identities in a network policy.",
+    ),
     next_step: None,
 };
 

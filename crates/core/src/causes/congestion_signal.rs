@@ -25,7 +25,9 @@ fn only_signals(qdisc: &QdiscView) -> bool {
     let option = |name: &str| qdisc.facts.options.get(name).copied();
     let had_room = match qdisc.facts.kind.as_str() {
         "fq_codel" | "codel" => qdisc.stats.get("drop_overlimit").is_some_and(|it| it.value() == 0),
-        "cake" => option("memory_peak").zip(option("memory_limit")).is_some_and(|(peak, limit)| peak < limit / 10 * 9),
+        "cake" => option("memory_peak")
+            .zip(option("memory_limit"))
+            .is_some_and(|(peak, limit)| peak < limit / 10 * 9),
         _ => false,
     };
     had_room && qdisc.stats.or_zero("drops") <= qdisc.stats.or_zero("packets") / RAREST
@@ -42,7 +44,9 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         ledger.debit(spot, Counter::Qdisc, dropped);
         let finding = ledger.remark(RULE.cause, Confidence::Likely, spot);
         (finding.severity, finding.packets) = (Severity::Harmless, Some(dropped));
-        finding.evidence.extend(Counter::Qdisc.read(view, spot).map(|(name, it)| it.evidence(name)));
+        finding
+            .evidence
+            .extend(Counter::Qdisc.read(view, spot).map(|(name, it)| it.evidence(name)));
         finding.summary = format!(
             "The queue of {} dropped {} to slow their senders, and never reached its limit.",
             view.the_device(spot),
@@ -61,6 +65,10 @@ fn cases() -> Cases {
     };
     Cases {
         fire: vec![(codel(Scene::pasted(), 90_000, 0), Some(30))],
-        near_miss: vec![codel(Scene::pasted(), 90_000, 30), codel(Scene::pasted(), 100, 0), codel(Scene::counters(), 90_000, 0)],
+        near_miss: vec![
+            codel(Scene::pasted(), 90_000, 30),
+            codel(Scene::pasted(), 100, 0),
+            codel(Scene::counters(), 90_000, 0),
+        ],
     }
 }

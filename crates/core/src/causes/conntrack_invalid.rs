@@ -32,7 +32,9 @@ const RULES: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Confirmed,
     summary: "The firewall dropped {amount} that conntrack found invalid, possibly as intended, by {names}.",
-    remedy: Some("If connections suffer, make both of their directions pass this host: asymmetric routing makes packets invalid. For segments outside the window, set net.netfilter.nf_conntrack_tcp_be_liberal to 1."),
+    remedy: Some(
+        "If connections suffer, make both of their directions pass this host: asymmetric routing makes packets invalid. For segments outside the window, set net.netfilter.nf_conntrack_tcp_be_liberal to 1.",
+    ),
     next_step: Some(WHY),
 };
 const LOGGED: Reading = Reading {
@@ -46,7 +48,9 @@ const LOGGED: Reading = Reading {
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     // Every host has some, so the counter is only worth a word when nothing else explains trouble.
     let is_explained = ledger.findings().iter().any(|it| it.severity == Severity::Loss);
-    if view.is_live() || view.recording.is_sosreport || is_explained {
+    // Only a paste was chosen by someone. Hosts that are watched over a window have it rise all day.
+    let is_chosen = !view.is_live() && !view.recording.is_sosreport && view.seconds().is_none();
+    if !is_chosen || is_explained {
         return;
     }
     for spot in view.namespace_spots() {
@@ -70,6 +74,9 @@ fn cases() -> Cases {
             (Scene::pasted().conntrack("invalid", 300), None),
             (Scene::pasted().listed(Listing::InvalidRule, 30).conntrack("invalid", 30), Some(30)),
         ],
-        near_miss: vec![Scene::counters().conntrack("invalid", 300), Scene::pasted().conntrack("invalid", 0)],
+        near_miss: vec![
+            Scene::counters().conntrack("invalid", 300),
+            Scene::pasted().conntrack("invalid", 0),
+        ],
     }
 }

@@ -59,7 +59,9 @@ const LOGGED: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Likely,
     summary: "The firewall logged packets{on} as dropped, possibly as intended, in {amount}: {names}.",
-    remedy: Some("If they are wanted, allow them before the rule that logs them. Routed and bridged packets need a rule for forwarding, such as `ufw route allow`."),
+    remedy: Some(
+        "If they are wanted, allow them before the rule that logs them. Routed and bridged packets need a rule for forwarding, such as `ufw route allow`.",
+    ),
     next_step: Some(("Find the rule by its counter.", "iptables-save -c")),
 };
 const BROADCASTS: Reading = Reading {

@@ -30,7 +30,11 @@ const COUNTERS: &[(&str, &str, &str)] = &[
     ("XfrmInStateExpired", "their state had expired", STATE),
     ("XfrmInStateMismatch", "their encapsulation or addresses did not fit their state", STATE),
     ("XfrmInStateInvalid", "their state was not valid", STATE),
-    ("XfrmInTmplMismatch", "they did not come through the state that the policy's template asks for", POLICY),
+    (
+        "XfrmInTmplMismatch",
+        "they did not come through the state that the policy's template asks for",
+        POLICY,
+    ),
     ("XfrmInNoPols", "no policy allows them in", POLICY),
     ("XfrmInPolBlock", "an inbound policy blocks them", BLOCK),
     ("XfrmInPolError", "their policy could not be looked up", POLICY),
@@ -39,7 +43,11 @@ const COUNTERS: &[(&str, &str, &str)] = &[
     ("XfrmInError", "they could not be processed on arrival", STATE),
     ("XfrmOutNoStates", "their policy has no state yet", STATE),
     ("XfrmOutStateProtoError", "they could not be encrypted", STATE),
-    ("XfrmOutStateModeError", "they could not be encapsulated, as when they are too large", "Lower the MTU of the route into the tunnel, or clamp the TCP MSS."),
+    (
+        "XfrmOutStateModeError",
+        "they could not be encapsulated, as when they are too large",
+        "Lower the MTU of the route into the tunnel, or clamp the TCP MSS.",
+    ),
     ("XfrmOutStateSeqError", "their state ran out of sequence numbers", STATE),
     ("XfrmOutStateExpired", "their state had expired", STATE),
     ("XfrmOutStateInvalid", "their state was not valid", STATE),
@@ -68,7 +76,10 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
             let finding = ledger.book(RULE.cause, &Loss::counted(spot, packets, counters));
             finding.summary = format!("IPsec dropped {}: {why}.", count(packets, "packet"));
             finding.remedy(remedy, None);
-            finding.next_step("Compare the policies at both ends.", view.command(spot, "ip xfrm policy"));
+            finding.next_step(
+                "Compare the policies at both ends.",
+                view.command(spot, "ip xfrm policy"),
+            );
         }
     }
 }

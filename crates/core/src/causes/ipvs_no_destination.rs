@@ -51,6 +51,9 @@ fn cases() -> Cases {
             (Scene::pasted().log(LINE), None),
             (Scene::pasted().log("IPVS: WRR: no destination available"), None),
         ],
-        near_miss: vec![Scene::counters().log(LINE), Scene::pasted().log("mail: no destination available")],
+        near_miss: vec![
+            Scene::counters().log(LINE),
+            Scene::pasted().log("mail: no destination available"),
+        ],
     }
 }

@@ -19,7 +19,19 @@ down once and came up, as many are at boot, is only a risk.
 Check the cable, the transceiver and the switch's log for that port. If a copper link flaps, turn \
 Energy-Efficient Ethernet off.";
 
-const MESSAGES: &[&str] = &["ink is Down", "ink is down", "ink is Up", "ink is up", ": Link down", ": Link Down", ": link down", ": Link up", ": Link Up", ": link up", "link status definitely"];
+const MESSAGES: &[&str] = &[
+    "ink is Down",
+    "ink is down",
+    "ink is Up",
+    "ink is up",
+    ": Link down",
+    ": Link Down",
+    ": link down",
+    ": Link up",
+    ": Link Up",
+    ": link up",
+    "link status definitely",
+];
 
 fn is_down(text: &str) -> bool {
     let text = text.to_lowercase();
@@ -33,7 +45,8 @@ fn device(text: &str) -> Option<&str> {
         return None;
     }
     let port = text.split_once("(slave ").or(text.split_once("for interface "));
-    port.and_then(|(_, rest)| rest.split([')', ',', ' ', '.']).next()).or_else(|| logged::device(text))
+    port.and_then(|(_, rest)| rest.split([')', ',', ' ', '.']).next())
+        .or_else(|| logged::device(text))
 }
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
@@ -44,7 +57,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         let ends_down = lines.last().is_some_and(|line| is_down(&line.text));
         // A whole log begins with each link down, and an unused port stays so.
         let at_boot = usize::from(from_boot && is_down(&lines[0].text));
-        let downs: Vec<_> = lines[at_boot..].iter().copied().filter(|line| is_down(&line.text)).collect();
+        let downs: Vec<_> =
+            lines[at_boot..].iter().copied().filter(|line| is_down(&line.text)).collect();
         if downs.is_empty() {
             continue;
         }

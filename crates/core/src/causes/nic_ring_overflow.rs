@@ -37,7 +37,10 @@ const RATE: Reading = Reading {
     confidence: Confidence::Likely,
     summary: "sar shows up to {amount}{on} that the NIC had no room for ({names}).",
     remedy: Some("Enlarge the receive ring, or spread the load over more queues and CPUs."),
-    next_step: Some(("Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.", "ip -s -s -d link")),
+    next_step: Some((
+        "Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.",
+        "ip -s -s -d link",
+    )),
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {

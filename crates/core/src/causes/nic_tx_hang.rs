@@ -24,7 +24,8 @@ const MESSAGES: &[&str] = &["NETDEV WATCHDOG", "Unit Hang", "TX timeout", "tx_ti
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     // Older kernels write `NETDEV WATCHDOG: eth0 (igb): transmit queue 0 timed out`.
     let device = |text: &'a str| {
-        let named = text.split_once("WATCHDOG: ").and_then(|(_, rest)| rest.split([' ', ':']).next());
+        let named =
+            text.split_once("WATCHDOG: ").and_then(|(_, rest)| rest.split([' ', ':']).next());
         Some(named.filter(|name| *name != "CPU").or_else(|| logged::device(text)))
     };
     for (device, lines) in logged::by_subject(view, MESSAGES, device) {

@@ -42,7 +42,9 @@ const FLOWS: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Confirmed,
     summary: "Open vSwitch dropped {amount}, possibly as intended, by {names}.",
-    remedy: Some("If they are wanted, add a flow of higher priority for them, or change the ACL or port security behind this one."),
+    remedy: Some(
+        "If they are wanted, add a flow of higher priority for them, or change the ACL or port security behind this one.",
+    ),
     next_step: None,
 };
 

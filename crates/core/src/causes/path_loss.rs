@@ -36,7 +36,10 @@ const SYNS: Reading = Reading {
     confidence: Confidence::Possible,
     summary: "The capture shows {amount} sent again, to {names}. One capture cannot tell whether the SYN or its answer was lost, or where.",
     remedy: None,
-    next_step: Some(("Capture at the other end too, and give both files to `dropsleuth pcap`.", "tcpdump -i any -c 10000 -w syn.pcap tcp")),
+    next_step: Some((
+        "Capture at the other end too, and give both files to `dropsleuth pcap`.",
+        "tcpdump -i any -c 10000 -w syn.pcap tcp",
+    )),
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {

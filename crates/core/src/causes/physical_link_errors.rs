@@ -34,7 +34,9 @@ const AT_SWITCH: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Likely,
     summary: "The switch received {amount}{on} with a bad CRC.",
-    remedy: Some("Check the cable and the transceivers of that link, and that both ends agree on speed and duplex."),
+    remedy: Some(
+        "Check the cable and the transceivers of that link, and that both ends agree on speed and duplex.",
+    ),
     next_step: None,
 };
 const RATE: Reading = Reading {
@@ -43,8 +45,13 @@ const RATE: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Likely,
     summary: "sar shows link errors{on} in up to {amount} ({names}). Some drivers count overruns and oversized frames there too.",
-    remedy: Some("Check the cable and the transceivers of that link, and that both ends agree on speed and duplex."),
-    next_step: Some(("Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.", "ip -s -s -d link")),
+    remedy: Some(
+        "Check the cable and the transceivers of that link, and that both ends agree on speed and duplex.",
+    ),
+    next_step: Some((
+        "Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.",
+        "ip -s -s -d link",
+    )),
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 
 use super::RULES;
+use crate::finding::{Confidence, Severity};
 use crate::ledger::overlaps::Overlaps;
 use crate::ledger::{Ledger, Signature};
-use crate::finding::{Confidence, Severity};
 use crate::model::{Cause, Listing};
 use crate::tables::drivers;
 use crate::text;

@@ -23,7 +23,9 @@ const DROPS: Reading = Reading {
     severity: Severity::Loss,
     confidence: Confidence::Likely,
     summary: "The switch dropped {amount} that were to leave{on}, as it does when bursts fill the port's queue or exceed its QoS policy.",
-    remedy: Some("Give the queue that drops more buffer or bandwidth, pace the senders, or use a faster link."),
+    remedy: Some(
+        "Give the queue that drops more buffer or bandwidth, pace the senders, or use a faster link.",
+    ),
     next_step: None,
 };
 

@@ -24,7 +24,8 @@ const MESSAGE: &str = "SYN flooding on port ";
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     // The port, or in newer kernels the address and port, ends with a full stop.
-    let port = |text: &'a str| Some(text.split_once(MESSAGE)?.1.split(' ').next()?.trim_end_matches('.'));
+    let port =
+        |text: &'a str| Some(text.split_once(MESSAGE)?.1.split(' ').next()?.trim_end_matches('.'));
     let ports = logged::by_subject(view, &[MESSAGE], port);
     let lines: Vec<_> = ports.values().flatten().copied().collect();
     if lines.is_empty() {
@@ -32,14 +33,15 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
     }
     let finding = logged::open(view, ledger, RULE.cause, None, &lines);
     let outcome = if lines.iter().any(|line| line.text.contains("Dropping request")) {
-        finding.remedy("Set net.ipv4.tcp_syncookies to 1, so that a full queue drops no SYN.", None);
+        finding
+            .remedy("Set net.ipv4.tcp_syncookies to 1, so that a full queue drops no SYN.", None);
         "SYNs were dropped"
     } else {
         (finding.severity, finding.confidence) = (Severity::Risk, Confidence::Possible);
         "SYN cookies were sent, which by itself loses nothing"
     };
     finding.summary = format!(
-        "The SYN queue of port {} was full, and {outcome}. The log cannot tell an attack from a small backlog.",
+        "The SYN queue was full on port {}, and {outcome}. The log cannot tell an attack from a small backlog.",
         list(ports.keys(), 4)
     );
     finding.remedy(
@@ -55,5 +57,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
 #[cfg(test)]
 fn cases() -> Cases {
     const LINE: &str = "TCP: Possible SYN flooding on port 0.0.0.0:80. Dropping request.";
-    Cases { fire: vec![(Scene::pasted().log(LINE), None)], near_miss: vec![Scene::counters().log(LINE)] }
+    Cases {
+        fire: vec![(Scene::pasted().log(LINE), None)],
+        near_miss: vec![Scene::counters().log(LINE)],
+    }
 }

@@ -71,6 +71,9 @@ fn cases() -> Cases {
     let syns = Scene::pasted().protocol("TcpExtPAWSPassive", 70).protocol("TcpExtListenDrops", 70);
     Cases {
         fire: vec![(refused(Scene::pasted()), None), (syns, Some(70))],
-        near_miss: vec![refused(Scene::counters()), refused(Scene::pasted()).protocol("TcpInSegs", 90_000_000)],
+        near_miss: vec![
+            refused(Scene::counters()),
+            refused(Scene::pasted()).protocol("TcpInSegs", 90_000_000),
+        ],
     }
 }

@@ -66,7 +66,10 @@ const RATE: Reading = Reading {
     confidence: Confidence::Possible,
     summary: "sar shows drops or errors{on} of up to {amount} ({names}), and does not say why.",
     remedy: None,
-    next_step: Some(("Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.", "ip -s -s -d link")),
+    next_step: Some((
+        "Add the detailed counters, and `ethtool -S` of the NIC or of a bond's ports.",
+        "ip -s -s -d link",
+    )),
 };
 
 fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {

@@ -28,7 +28,8 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
         });
         let finding = logged::open(view, ledger, RULE.cause, device, &lines);
         // An sosreport holds the same line in several logs.
-        finding.packets = counts.reduce(u64::saturating_add).filter(|_| !view.recording.is_sosreport);
+        finding.packets =
+            counts.reduce(u64::saturating_add).filter(|_| !view.recording.is_sosreport);
         finding.summary = format!(
             "{} dropped {} that a virtual function sent with a MAC address or VLAN that is not its own.",
             device.unwrap_or("A NIC"),

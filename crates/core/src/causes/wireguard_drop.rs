@@ -37,7 +37,11 @@ const SIGNS: [(&str, &str, &str); 6] = [
         "their peer has no known endpoint",
         "Set the peer's Endpoint, or let the peer call first and set PersistentKeepalive there.",
     ),
-    ("Invalid handshake initiation", "a handshake came with a key that fits no peer, or was replayed", KEYS),
+    (
+        "Invalid handshake initiation",
+        "a handshake came with a key that fits no peer, or was replayed",
+        KEYS,
+    ),
     ("Invalid MAC of handshake", "a handshake was not made for this end's public key", KEYS),
     (
         "did not complete after",
@@ -76,6 +80,9 @@ fn cases() -> Cases {
     const LINE: &str = "wireguard: wg0: No peer has allowed IPs matching 192.0.2.1";
     Cases {
         fire: vec![(Scene::pasted().log(LINE), None)],
-        near_miss: vec![Scene::counters().log(LINE), Scene::pasted().log("sda: flush did not complete after 5 s")],
+        near_miss: vec![
+            Scene::counters().log(LINE),
+            Scene::pasted().log("sda: flush did not complete after 5 s"),
+        ],
     }
 }

@@ -5,8 +5,8 @@ use serde_with::skip_serializing_none;
 
 use super::Cause;
 use super::{
-    Counters, Firewall, Host, Listed, Machine, Measurement, Namespace, NeighbourTable, Origin, Resent,
-    Settings, SoftnetCpu, Tally, Tracing,
+    Counters, Firewall, Host, Listed, Machine, Measurement, Namespace, NeighbourTable, Origin,
+    Resent, Settings, SoftnetCpu, Tally, Tracing,
 };
 
 #[skip_serializing_none]

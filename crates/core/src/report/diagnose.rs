@@ -19,7 +19,8 @@ pub fn diagnose(recording: &Recording) -> Report {
 pub(crate) fn diagnose_with(recording: &Recording, rules: &[&Rule]) -> Report {
     let view = View::new(recording);
     let mut ledger = Ledger::new(&view, |cause| causes::rule(cause).map_or(&[], |it| it.overlaps));
-    let (claiming, inferring) = rules.split_at(rules.partition_point(|it| it.turn < Turn::Inference));
+    let (claiming, inferring) =
+        rules.split_at(rules.partition_point(|it| it.turn < Turn::Inference));
     claiming.iter().for_each(|rule| (rule.check)(&view, &mut ledger));
     rules.iter().for_each(|rule| listings::report(&view, &mut ledger, rule));
     inferring.iter().for_each(|rule| (rule.check)(&view, &mut ledger));

@@ -22,7 +22,8 @@ impl Unit {
 /// Adds one finding for each of the rule's readings, namespace and device.
 pub fn report(view: &View, ledger: &mut Ledger, rule: &Rule) {
     // The host's counters or a trace may hold the same packets.
-    let is_counted = ledger.findings().iter().any(|it| it.cause == rule.cause && it.packets.is_some());
+    let is_counted =
+        ledger.findings().iter().any(|it| it.cause == rule.cause && it.packets.is_some());
     for reading in rule.listings {
         let mut places: BTreeMap<_, Vec<&Listed>> = BTreeMap::new();
         for row in &view.recording.listed {
@@ -44,7 +45,8 @@ pub fn report(view: &View, ledger: &mut Ledger, rule: &Rule) {
             if rule.may_be_intended && finding.severity == Severity::Loss {
                 finding.place.rule = (rows.len() == 1).then(|| rows[0].name.clone());
                 let cause = rule.cause;
-                finding.note(format!("If this is intended, --ignore {cause} counts it as harmless."));
+                finding
+                    .note(format!("If this is intended, --ignore {cause} counts it as harmless."));
             }
         }
     }
@@ -58,11 +60,13 @@ fn describe(finding: &mut Finding, reading: &Reading, rows: &[&Listed]) {
     let is_trickle = reading.listing == Listing::DropRate && amount < 100;
     finding.severity = if is_trickle { Severity::Risk } else { reading.severity };
     finding.packets = matches!(unit, Unit::Counter | Unit::Events).then_some(amount);
-    finding.summary = (reading.summary.replace("{amount}", &unit.show(amount)).replace("{on}", &on))
-        .replace("{names}", &list(rows.iter().map(|row| &row.name), 3));
+    finding.summary =
+        (reading.summary.replace("{amount}", &unit.show(amount)).replace("{on}", &on))
+            .replace("{names}", &list(rows.iter().map(|row| &row.name), 3));
     for row in rows.iter().take(MOST_CITED) {
         let more = if row.earlier.is_some() { " more than at first" } else { "" };
-        finding.cite(format!("{}: {}{more}", row.name, unit.show(row.amount())), row.origin.as_ref());
+        finding
+            .cite(format!("{}: {}{more}", row.name, unit.show(row.amount())), row.origin.as_ref());
     }
     if let Some(remedy) = reading.remedy {
         finding.remedy(remedy, None);

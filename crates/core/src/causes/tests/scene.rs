@@ -118,7 +118,15 @@ impl Scene {
 
     pub fn listed(mut self, listing: Listing, value: u64) -> Self {
         let (name, origin) = ("row".into(), "text".into());
-        self.recording.listed.push(Listed { listing, netns: NETNS, device: None, name, value, earlier: None, origin });
+        self.recording.listed.push(Listed {
+            listing,
+            netns: NETNS,
+            device: None,
+            name,
+            value,
+            earlier: None,
+            origin,
+        });
         self
     }
 

@@ -25,7 +25,8 @@ pub fn read(block: &mut Block, row: &Row) -> Option<()> {
         false if says(&["invalid", "nf_ct_"]) => Listing::LoggedInvalid,
         false => Listing::LoggedWithoutVerdict,
     };
-    let incoming = row.text[start.len() + "IN=".len()..].split(' ').next().filter(|it| !it.is_empty());
+    let incoming =
+        row.text[start.len() + "IN=".len()..].split(' ').next().filter(|it| !it.is_empty());
     let port = field("DPT=").map(|port| format!(" port {port}")).unwrap_or_default();
     let name = format!("{} from {source} to {destination}{port}", field("PROTO=").unwrap_or("IP"));
     block.listed(listing, incoming.or(field("OUT=")), &name).value += 1;

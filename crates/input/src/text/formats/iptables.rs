@@ -43,7 +43,9 @@ impl Reader for Iptables {
                 let at = words.iter().position(|word| *word == "-c")?;
                 let rule = [&words[1..at], words.get(at + 3..)?].concat();
                 match rule[..] {
-                    [chain, "DROP"] => self.count(block, &[chain, "policy", "DROP"], words[at + 1])?,
+                    [chain, "DROP"] => {
+                        self.count(block, &[chain, "policy", "DROP"], words[at + 1])?
+                    }
                     _ => self.saved(block, &rule, words[at + 1])?,
                 }
             }
@@ -63,14 +65,24 @@ impl Iptables {
 
     fn listed(&self, block: &mut Block, words: &[&str]) -> Option<()> {
         // An excerpt has no heading to tell of line numbers, but no target is a number.
-        let is_numbered = self.is_numbered || words.len() > 8 && scaled(words[2], 1000.0).is_some() && matches!(words[3], "DROP" | "REJECT");
-        let [packets, bytes, ref rule @ ..] = words[usize::from(is_numbered)..] else { return None };
+        let is_numbered = self.is_numbered
+            || words.len() > 8
+                && scaled(words[2], 1000.0).is_some()
+                && matches!(words[3], "DROP" | "REJECT");
+        let [packets, bytes, ref rule @ ..] = words[usize::from(is_numbered)..] else {
+            return None;
+        };
         let has_options = rule.iter().take(3).any(|word| *word == "--");
         only_if(rule.len() >= 5 && (has_options || self.chain.is_some()))?;
         scaled(packets, 1000.0).and(scaled(bytes, 1000.0))?;
         if matches!(rule[0], "DROP" | "REJECT") {
-            let says = |word: &&str| !["--", "*", "0.0.0.0/0", "::/0", "anywhere", "any"].contains(word);
-            let rule: Vec<&str> = self.chain.as_deref().into_iter().chain(rule.iter().copied().filter(says)).collect();
+            let says = |word: &&str| *word != "--";
+            let rule: Vec<&str> = self
+                .chain
+                .as_deref()
+                .into_iter()
+                .chain(rule.iter().copied().filter(says))
+                .collect();
             self.count(block, &rule, packets)?;
         }
         Some(())
@@ -79,12 +91,18 @@ impl Iptables {
     fn count(&self, block: &mut Block, rule: &[&str], packets: &str) -> Option<()> {
         let value = scaled(packets, 1000.0)?;
         if integer(packets).is_none() {
-            block.facts.assume("iptables rounded its larger counters; with -x it prints them exactly.");
+            block
+                .facts
+                .assume("iptables rounded its larger counters; with -x it prints them exactly.");
         }
-        let is_invalid = rule.windows(2).any(|pair| pair[0].ends_with("state") && pair[1] == "INVALID") && !rule.contains(&"!");
+        let is_invalid =
+            rule.windows(2).any(|pair| pair[0].ends_with("state") && pair[1] == "INVALID")
+                && !rule.contains(&"!");
         let listing = if is_invalid { Listing::InvalidRule } else { Listing::DroppingRule };
         let table = self.table.as_ref().map(|table| format!("{table} ")).unwrap_or_default();
-        block.count_listed(listing, None, &format!("iptables {table}{}", rule.join(" ")), value);
+        let is_ipv6 = block.command.runs("ip6tables") + block.command.runs("ip6tables-save") > 0;
+        let tool = if is_ipv6 { "ip6tables" } else { "iptables" };
+        block.count_listed(listing, None, &format!("{tool} {table}{}", rule.join(" ")), value);
         Some(())
     }
 }

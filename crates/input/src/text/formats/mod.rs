@@ -4,25 +4,25 @@ mod bonding;
 mod cilium;
 mod ethtool;
 mod firewall_log;
-mod iptables;
-mod mtr;
-mod nft;
-mod openflow;
-mod pwru;
-mod sar;
-mod switch;
-mod tcpdump;
 mod ifconfig;
 mod ip_link;
+mod iptables;
 mod json;
 mod kernel_log;
 mod load_tests;
+mod mtr;
+mod nft;
+mod openflow;
 mod ping;
 mod proc_tables;
 mod protocols;
+mod pwru;
+mod sar;
 mod sockets;
+mod switch;
 mod system;
 mod tc;
+mod tcpdump;
 mod trace_events;
 
 use super::block::Reader;
@@ -40,7 +40,6 @@ pub const FORMATS: &[fn() -> Box<dyn Reader>] = &[
     || Box::new(sar::Sar::default()),
     || Box::new(mtr::Mtr::default()),
     || Box::new(iptables::Iptables::default()),
-    || Box::new(nft::Nft::default()),
     || Box::new(switch::Switch::default()),
     || Box::new(bonding::Bonding::default()),
     || Box::new(proc_tables::Tables::default()),
@@ -54,4 +53,5 @@ pub const FORMATS: &[fn() -> Box<dyn Reader>] = &[
     || Box::new(protocols::Protocols::default()),
     || Box::new(system::read),
     || Box::new(ethtool::Ethtool::default()),
+    || Box::new(nft::Nft::default()),
 ];

@@ -45,7 +45,9 @@ impl Reader for Mtr {
         if lost < sent || test.lost.is_none_or(|before| before == 0) {
             (test.sent, test.lost) = (Some(sent), Some(lost));
         }
-        for (earlier, _, missed) in self.lossy.extract_if(.., |(_, theirs, _)| percent * 4.0 < *theirs) {
+        for (earlier, _, missed) in
+            self.lossy.extract_if(.., |(_, theirs, _)| percent * 4.0 < *theirs)
+        {
             block.listed(Listing::QuietHop, None, &format!("hop {earlier}")).value = missed;
         }
         self.lossy.extend((lost > 0).then_some((hop, percent, lost)));

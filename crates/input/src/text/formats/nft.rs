@@ -44,8 +44,10 @@ impl Reader for Nft {
 impl Nft {
     fn rule(&mut self, block: &mut Block, row: &Row) {
         // Comments and log prefixes may hold any word.
-        let bare: Vec<&str> = row.text.split('"').step_by(2).flat_map(str::split_whitespace).collect();
-        let drops = bare.iter().any(|word| matches!(*word, "drop" | "reject")) && !bare.contains(&"vmap");
+        let bare: Vec<&str> =
+            row.text.split('"').step_by(2).flat_map(str::split_whitespace).collect();
+        let drops =
+            bare.iter().any(|word| matches!(*word, "drop" | "reject")) && !bare.contains(&"vmap");
         let counter = row.words.windows(5).position(|it| it[..2] == ["counter", "packets"]);
         let packets = counter.and_then(|at| integer(row.words[at + 2]));
         if let Some((at, packets)) = counter.zip(packets) {
@@ -67,6 +69,7 @@ impl Nft {
         } else if drops || row.text.contains("policy drop") {
             block.facts.assume("nftables rules and policies without `counter` may drop packets too, and show none of them.");
         }
-        self.has_exit |= drops && packets.is_some() || bare.iter().any(|word| VERDICTS.contains(word));
+        self.has_exit |=
+            drops && packets.is_some() || bare.iter().any(|word| VERDICTS.contains(word));
     }
 }

@@ -5,7 +5,10 @@ use dropsleuth_core::model::Listing;
 use crate::text::block::{Block, Reader, Row};
 use crate::text::words::only_if;
 
-const COLUMNS: [&str; 9] = ["rxerr/s", "txerr/s", "coll/s", "rxdrop/s", "txdrop/s", "txcarr/s", "rxfram/s", "rxfifo/s", "txfifo/s"];
+const COLUMNS: [&str; 9] = [
+    "rxerr/s", "txerr/s", "coll/s", "rxdrop/s", "txdrop/s", "txcarr/s", "rxfram/s", "rxfifo/s",
+    "txfifo/s",
+];
 
 #[derive(Default)]
 pub struct Sar {
@@ -24,14 +27,19 @@ impl Reader for Sar {
             let rate: f64 = word.trim_matches('*').replace(',', ".").parse().ok()?;
             Some((rate * 100.0).round() as u64)
         };
-        let rates: [u64; 9] = rates.iter().map(hundredths).collect::<Option<Vec<_>>>()?.try_into().ok()?;
+        let rates: [u64; 9] =
+            rates.iter().map(hundredths).collect::<Option<Vec<_>>>()?.try_into().ok()?;
         let [rx_errors, tx_errors, _, rx_drops, tx_drops, carrier, frame, overruns, _] = rates;
         let device = *start.last()?;
         for (listing, column, rate) in [
             (Listing::LinkErrorRate, "rxfram/s", frame),
             (Listing::LinkErrorRate, "txcarr/s", carrier),
             (Listing::OverrunRate, "rxfifo/s", overruns),
-            (Listing::DropRate, "rxerr/s", rx_errors.saturating_sub(frame).saturating_sub(overruns)),
+            (
+                Listing::DropRate,
+                "rxerr/s",
+                rx_errors.saturating_sub(frame).saturating_sub(overruns),
+            ),
             (Listing::DropRate, "txerr/s", tx_errors.saturating_sub(carrier)),
             (Listing::DropRate, "rxdrop/s", rx_drops.saturating_sub(overruns)),
             (Listing::DropRate, "txdrop/s", tx_drops),

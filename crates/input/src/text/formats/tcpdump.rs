@@ -26,11 +26,17 @@ pub struct Tcpdump {
 impl Reader for Tcpdump {
     fn read(&mut self, block: &mut Block, row: &Row) -> Option<()> {
         let words = &row.words[..];
-        let is_packet = words.iter().take(6).any(|word| matches!(*word, "IP" | "IP6")) || words.contains(&"ethertype");
+        let is_packet = words.iter().take(6).any(|word| matches!(*word, "IP" | "IP6"))
+            || words.contains(&"ethertype");
         let time = is_packet.then(|| words.iter().take(2).find_map(|word| seconds(word))).flatten();
         self.seconds = time.unwrap_or(self.seconds);
-        let Some(&[from, _, to, _, flags]) = words.windows(5).find(|it| it[1] == ">" && it[3] == "Flags") else {
-            return only_if(time.is_some() && row.text.contains("proto TCP") || starts_with_any(row.text, OTHER_LINES));
+        let Some(&[from, _, to, _, flags]) =
+            words.windows(5).find(|it| it[1] == ">" && it[3] == "Flags")
+        else {
+            return only_if(
+                time.is_some() && row.text.contains("proto TCP")
+                    || starts_with_any(row.text, OTHER_LINES),
+            );
         };
         block.facts.assume("In tcpdump's text only repeated SYNs are judged. Give `dropsleuth pcap` the capture for the rest.");
         let to = to.trim_end_matches(':');
@@ -43,7 +49,9 @@ impl Reader for Tcpdump {
             let ends = format!("{from} {to}");
             let syn = format!("{ends} {}", after(words, "seq").unwrap_or_default());
             let before = self.syns.insert(syn, self.seconds);
-            if before.is_some_and(|before| self.seconds - before >= SHORTEST_RETRY_S) && !self.refused.contains(&ends) {
+            if before.is_some_and(|before| self.seconds - before >= SHORTEST_RETRY_S)
+                && !self.refused.contains(&ends)
+            {
                 let (host, port) = to.rsplit_once('.')?;
                 // `--redact` finds addresses in any text, but not names.
                 let host = host.parse().map(|it: IpAddr| format!("{it} ")).unwrap_or_default();

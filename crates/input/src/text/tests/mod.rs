@@ -1,4 +1,5 @@
 mod drivers;
+mod listings;
 mod qdiscs;
 
 use dropsleuth_core::diagnose_all;
