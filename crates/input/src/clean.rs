@@ -1,29 +1,64 @@
 //! Undoes what editors, terminals, mail and ticket systems do to text.
 
 use std::borrow::Cow;
+use std::rc::Rc;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Line {
     /// Counted from 1.
     pub number: usize,
     /// Indentation is kept; a line that was only markup is empty.
     pub text: String,
+    /// The host that its prefix named.
+    pub host: Option<Rc<str>>,
 }
 
 /// The lines of a text, without line ends, colour codes, quoting, fences or arrows.
 pub fn lines(text: &str) -> impl Iterator<Item = Line> {
+    plain_lines(text).map(|line| Line { text: without_markup(&line.text), ..line })
+}
+
+/// The first half of [`lines`]: what may stand before a logger's prefix comes off.
+pub(crate) fn plain_lines(text: &str) -> impl Iterator<Item = Line> {
     let end = if text.contains('\n') { '\n' } else { '\r' };
-    text.split_terminator(end)
-        .enumerate()
-        .map(|(index, line)| Line { number: index + 1, text: clean(line) })
+    text.split_terminator(end).enumerate().map(|(index, line)| Line {
+        number: index + 1,
+        text: plain(line),
+        host: None,
+    })
 }
 
 /// One line, cleaned as by [`lines`].
 pub fn clean(line: &str) -> String {
-    let plain = without_terminal_codes(line);
-    let unescaped = without_html(plain);
-    let unmarked = without_markdown(without_quoting(&unescaped));
-    without_arrows(&unmarked).trim_end().to_owned()
+    without_markup(&plain(line))
+}
+
+fn plain(line: &str) -> String {
+    let mut line = without_wiki_tags(without_html(without_terminal_codes(line)));
+    line.drain(..line.len() - without_quoting(&line).len());
+    line
+}
+
+pub(crate) fn without_markup(line: &str) -> String {
+    without_arrows(&without_markdown(without_quoting(line))).trim_end().to_owned()
+}
+
+/// Jira's tags may share a line with the text that they enclose.
+fn without_wiki_tags(line: String) -> String {
+    const TAGS: &[&str] = &["code", "noformat", "quote", "panel", "color"];
+    if !line.contains('{') {
+        return line;
+    }
+    let mut parts = line.split('{');
+    let mut plain = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let is_tag = |(tag, _): &(&str, &str)| TAGS.contains(&tag.split(':').next().unwrap_or(tag));
+        match part.split_once('}').filter(is_tag) {
+            Some((_, rest)) => plain.push_str(rest),
+            None => plain.extend(["{", part]),
+        }
+    }
+    plain
 }
 
 fn without_terminal_codes(line: &str) -> String {
@@ -92,9 +127,7 @@ fn without_markdown(line: &str) -> Cow<'_, str> {
     let trimmed = line.trim();
     let fenced = trimmed.strip_prefix("```").or(trimmed.strip_prefix("~~~"));
     let is_fence = fenced.is_some_and(|language| !language.trim().contains(' '));
-    let is_wiki_fence = trimmed.ends_with('}')
-        && ["{code", "{noformat", "{quote"].iter().any(|tag| trimmed.starts_with(tag));
-    if is_fence || is_wiki_fence {
+    if is_fence {
         Cow::Borrowed("")
     } else if line.contains('`') || line.contains("**") || line.contains("\\_") {
         Cow::Owned(line.replace('`', "").replace("**", "").replace("\\_", "_"))
@@ -109,7 +142,9 @@ fn without_arrows(line: &str) -> &str {
     if line.trim().chars().all(|c| matches!(c, '^' | '~' | ' ' | '↑')) {
         return "";
     }
-    let arrows = POINTING_LEFT.iter().filter(|_| line.contains('<') || !line.is_ascii());
+    // An awk program compares with `<=`.
+    let may_point = (line.contains('<') || !line.is_ascii()) && !line.contains("awk ");
+    let arrows = POINTING_LEFT.iter().filter(|_| may_point);
     // ftrace writes a function's caller as `<-name`.
     let is_drawn = |at: &usize| {
         !line[*at..].strip_prefix("<-").is_some_and(|rest| rest.starts_with(char::is_alphabetic))
@@ -139,6 +174,8 @@ mod tests {
             "\x1b[01;31m\x1b[Krx_dropped\x1b[m\x1b[K: 48",
             "rx_dropped:\u{a0}**48**   <------- here",
             "`rx_dropped: 48`",
+            "{code:java}rx_dropped: {color:red}48{color}{code}",
+            "rx_dropped: 48{noformat}",
             "rx_dropped:\u{fffd}48",
             "&gt; rx\\_dropped:&nbsp;48<br>",
             "---> rx_dropped: 48 ← this",

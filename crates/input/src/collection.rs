@@ -1,13 +1,13 @@
-//! Folders and tar archives. An archive is read as it streams by, and never unpacked.
+//! Folders, and tar and zip archives. An archive is never unpacked to disk.
 
 use std::cell::Cell;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use super::limits::Metered;
+use super::limits::{self, Metered};
 use super::sosreport::{self, Part};
 use super::text::TextReader;
 use super::{Kind, Loader, pieces, sniff};
@@ -16,6 +16,10 @@ use super::{Kind, Loader, pieces, sniff};
 const LARGEST_OUTPUT: u64 = 16 << 20;
 /// Room for one entry's headers, long name and padding.
 const LONGEST_HEADERS: u64 = 1 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("no file in it holds network counters that are recognised")]
+struct NothingRecognised;
 
 /// Whether it is an sosreport may only show late; its other files are read until then, and then forgotten.
 struct Collection<'l> {
@@ -70,29 +74,50 @@ impl<'l> Collection<'l> {
                     budget,
                 )?;
             }
-            Part::Other => match sniff(input)? {
-                (Kind::Other, mut input) if size > LARGEST_OUTPUT => {
-                    pieces::search_log(&mut self.as_loose_files, &mut input, path)?
-                }
-                (Kind::Other, mut input) => {
-                    pieces::read_if_known(
-                        &mut self.as_loose_files,
-                        &mut input,
-                        path,
-                        &sosreport::source_of(path),
-                        budget,
-                    )?;
-                }
-                (Kind::Recording, mut input) => {
-                    self.loader.stream(&mut input, path, self.depth + 1)?
-                }
-                // Reports of several hosts come packed inside one more archive.
-                (_, mut input) if path.contains(".tar") || path.ends_with(".tgz") => {
-                    self.loader.stream(&mut input, path, self.depth + 1)?
-                }
-                _ => {}
-            },
+            Part::Other => self.read_loose(path, size, input, self.depth)?,
         }
+        Ok(())
+    }
+
+    /// Lists the file if it is not understood.
+    fn read_loose(
+        &mut self,
+        path: &str,
+        size: u64,
+        input: &mut dyn Read,
+        depth: usize,
+    ) -> Result<()> {
+        limits::check_depth(depth)?;
+        let (reader, budget) = (&mut self.as_loose_files, &mut self.loader.budget);
+        let (kind, mut input) = sniff(input)?;
+        let remark = match kind {
+            Kind::Other if size == 0 => return Ok(()),
+            Kind::Other if size > LARGEST_OUTPUT => {
+                pieces::search_log(reader, &mut input, path)?;
+                "it is large, and was only searched for kernel messages"
+            }
+            Kind::Other => {
+                let source = sosreport::source_of(path);
+                if pieces::read_if_known(reader, &mut input, path, &source, budget)? {
+                    return Ok(());
+                }
+                "nothing in it was recognised"
+            }
+            Kind::Gzip | Kind::Xz | Kind::Zstd | Kind::Bzip2 => {
+                // Logs shrink about so many times.
+                let size = size.saturating_mul(16);
+                return self.read_loose(path, size, &mut limits::unpack(kind, input)?, depth + 1);
+            }
+            // Reports of several hosts come packed inside one more archive.
+            Kind::Recording | Kind::Tar | Kind::Zip => {
+                match self.loader.stream(&mut input, path, depth.max(self.depth + 1)) {
+                    Err(error) if error.is::<NothingRecognised>() => "nothing in it was recognised",
+                    outcome => return outcome,
+                }
+            }
+            Kind::Unsupported(advice) => advice,
+        };
+        reader.list_unread(|| (path.to_owned(), format!("(the whole file: {remark})")));
         Ok(())
     }
 
@@ -103,10 +128,7 @@ impl<'l> Collection<'l> {
         if !self.is_sosreport {
             loaded.add(self.as_loose_files.finish());
         }
-        ensure!(
-            loaded.recordings.len() > self.recordings_before,
-            "no file in it holds network counters that are recognised"
-        );
+        ensure!(loaded.recordings.len() > self.recordings_before, NothingRecognised);
         Ok(())
     }
 }
@@ -151,11 +173,43 @@ pub fn read_tar(loader: &mut Loader, input: &mut dyn Read, depth: usize) -> Resu
             (String::from_utf8_lossy(&entry.path_bytes()).into_owned(), entry.size());
         collection.loader.budget.spend_entry(&path, size)?;
         allowed.set(entry.raw_file_position() + size + LONGEST_HEADERS);
-        collection.is_sosreport |=
-            sosreport::is_mark(&path) || path.starts_with("sosreport-") && !path.contains(".tar");
+        collection.is_sosreport |= is_in_sosreport(&path);
         if entry.header().entry_type().is_file() && collection.wants(&path) {
             collection.read(&path, size, &mut entry).with_context(|| format!("in {path}"))?;
         }
     }
     collection.finish()
+}
+
+pub fn read_zip(loader: &mut Loader, mut input: impl Read + Seek, depth: usize) -> Result<()> {
+    let (packed, mut unpacked) = (input.seek(SeekFrom::End(0))?, 0);
+    let mut archive = zip::ZipArchive::new(input).context("it is cut short or damaged")?;
+    let mut collection = Collection::new(loader, depth);
+    let mut entries = Vec::new();
+    for index in 0..archive.len() {
+        let entry = archive.by_index_raw(index)?;
+        let path = entry.name()?.replace('\\', "/");
+        collection.loader.budget.spend_entry(&path, entry.size())?;
+        collection.is_sosreport |= is_in_sosreport(&path);
+        // macOS adds a file of attributes for each file.
+        if entry.is_file() && !path.starts_with("__MACOSX/") {
+            entries.push((path, entry.size(), index));
+        }
+    }
+    // As in a folder, samples are in the order of their names.
+    entries.sort();
+    for (path, size, index) in entries {
+        if collection.wants(&path) {
+            let mut read = || {
+                let mut entry = limits::zip_entry(archive.by_index(index)?, &mut unpacked, packed);
+                collection.read(&path, size, &mut entry)
+            };
+            read().with_context(|| format!("in {path}"))?;
+        }
+    }
+    collection.finish()
+}
+
+fn is_in_sosreport(path: &str) -> bool {
+    sosreport::is_mark(path) || path.starts_with("sosreport-") && !path.contains(".tar")
 }

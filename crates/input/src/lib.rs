@@ -11,15 +11,16 @@ mod sosreport;
 pub mod text;
 mod whole;
 
-use std::io::{self, Cursor, Read};
+use std::fs::File;
+use std::io::{self, BufReader, Cursor, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use dropsleuth_core::format;
 use dropsleuth_core::model::Recording;
 
 pub use self::decode::decoded;
-use self::limits::{Budget, DEEPEST_NESTING};
+use self::limits::Budget;
 use self::text::{Parsed, TextReader, Unread};
 pub use self::whole::{name_of, open, read_text, text_of};
 
@@ -48,7 +49,9 @@ enum Kind {
     Gzip,
     Xz,
     Zstd,
+    Bzip2,
     Tar,
+    Zip,
     /// With what to do about it.
     Unsupported(&'static str),
     Other,
@@ -72,7 +75,7 @@ pub fn load_stream(input: &mut dyn Read, name: &str) -> Result<Loaded> {
 /// What a stream holds, whether or not it is compressed.
 pub fn unpacked<'r>(input: &'r mut dyn Read) -> Result<Box<dyn Read + 'r>> {
     Ok(match sniff(input)? {
-        (kind @ (Kind::Gzip | Kind::Xz | Kind::Zstd), input) => {
+        (kind @ (Kind::Gzip | Kind::Xz | Kind::Zstd | Kind::Bzip2), input) => {
             Box::new(limits::unpack(kind, input)?)
         }
         (_, input) => Box::new(input),
@@ -101,6 +104,9 @@ impl Loader {
         } else {
             let mut file = open(path)?;
             let (kind, mut input) = sniff(&mut file)?;
+            if kind == Kind::Zip && path.is_file() {
+                return collection::read_zip(self, BufReader::new(File::open(path)?), 0);
+            }
             if kind == Kind::Other {
                 self.budget.check_room(path.metadata()?.len())?;
             }
@@ -109,17 +115,15 @@ impl Loader {
     }
 
     fn stream(&mut self, input: &mut dyn Read, path: &str, depth: usize) -> Result<()> {
-        ensure!(
-            depth <= DEEPEST_NESTING,
-            "it is packed more than {DEEPEST_NESTING} layers deep, which is the limit"
-        );
+        limits::check_depth(depth)?;
         let (kind, mut input) = sniff(input)?;
         match kind {
             Kind::Recording => self.loaded.recordings.push(format::read(input)?),
-            Kind::Gzip | Kind::Xz | Kind::Zstd => {
+            Kind::Gzip | Kind::Xz | Kind::Zstd | Kind::Bzip2 => {
                 self.stream(&mut limits::unpack(kind, input)?, path, depth + 1)?
             }
             Kind::Tar => collection::read_tar(self, &mut input, depth)?,
+            Kind::Zip => collection::read_zip(self, Cursor::new(limits::held_zip(input)?), depth)?,
             Kind::Unsupported(advice) => bail!("{advice}"),
             Kind::Other => {
                 let name = path.rsplit('/').next().unwrap_or(path);
@@ -146,9 +150,8 @@ fn sniff(input: &mut dyn Read) -> io::Result<(Kind, impl Read)> {
         [0xfd, b'7', b'z', b'X', b'Z', ..] => Kind::Xz,
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Kind::Zstd,
         _ if start.get(257..262) == Some(b"ustar") => Kind::Tar,
-        [b'P', b'K', 3, 4, ..] | [b'B', b'Z', b'h', b'1'..=b'9', ..] => {
-            Kind::Unsupported("zip and bzip2 are not read; unpack it, and give the folder")
-        }
+        [b'P', b'K', 3, 4, ..] => Kind::Zip,
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => Kind::Bzip2,
         [0xd4 | 0x4d, _, 0xb2, 0xa1, ..]
         | [0xa1, 0xb2, _, 0xd4 | 0x4d, ..]
         | [0x0a, 0x0d, 0x0d, 0x0a, ..] => {

@@ -9,7 +9,7 @@ use dropsleuth_core::text::number;
 
 use super::Kind;
 
-pub const DEEPEST_NESTING: usize = 4;
+const DEEPEST_NESTING: usize = 4;
 pub const LONGEST_LINE: usize = 16 << 20;
 const MOST_TEXT: u64 = 256 << 20;
 const MOST_LINES: u64 = 3_000_000;
@@ -20,6 +20,7 @@ const MOST_UNPACKED: u64 = 32 << 30;
 const HIGHEST_RATIO: u64 = 200;
 const UNPACKED_AT_ANY_RATIO: u64 = 1 << 30;
 const XZ_MEMORY: u64 = 256 << 20;
+const LARGEST_HELD_ZIP: u64 = 256 << 20;
 const CUT_IT_DOWN: &str = "cut it down to the output that matters";
 
 /// What all inputs of one run have used.
@@ -110,11 +111,41 @@ pub fn unpack<'r>(kind: Kind, input: impl Read + 'r) -> Result<impl Read + 'r> {
             )?;
             Box::new(liblzma::bufread::XzDecoder::new_stream(input, stream))
         }
+        Kind::Bzip2 => Box::new(bzip2::bufread::MultiBzDecoder::new(input)),
         Kind::Zstd => Box::new(zstd::Decoder::with_buffer(input)?),
         _ => Box::new(flate2::bufread::MultiGzDecoder::new(input)),
     };
     let checked = Metered::new(Damage(decoder), move |total| check_unpacked(total, packed.get()));
     Ok(BufReader::with_capacity(BUFFER, checked))
+}
+
+pub fn check_depth(depth: usize) -> Result<()> {
+    ensure!(
+        depth <= DEEPEST_NESTING,
+        "it is packed more than {DEEPEST_NESTING} layers deep, which is the limit"
+    );
+    Ok(())
+}
+
+/// A zip's index is at its end, so one that is no file of its own is held in memory.
+pub fn held_zip(input: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    input.take(LARGEST_HELD_ZIP + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= LARGEST_HELD_ZIP,
+        "a zip in a pipe, folder or archive has a limit of {} MiB; give it as a file",
+        LARGEST_HELD_ZIP >> 20
+    );
+    Ok(bytes)
+}
+
+/// Meters an entry of a zip of `packed` bytes. `unpacked` is what all its entries have given.
+pub fn zip_entry(entry: impl Read, unpacked: &mut u64, packed: u64) -> impl Read {
+    let before = *unpacked;
+    Metered::new(Damage(entry), move |total| {
+        *unpacked = before + total;
+        check_unpacked(*unpacked, packed)
+    })
 }
 
 fn check_unpacked(total: u64, packed: u64) -> Result<(), String> {

@@ -76,7 +76,7 @@ pub fn read_if_known(
     if is_binary(&text) {
         return Ok(false);
     }
-    let mut trial = TextReader::of_one_moment();
+    let mut trial = reader.for_trial();
     trial.begin(name, source);
     let is_long_json = start.len() as u64 == TRIED && text.trim_start().starts_with(['[', '{']);
     if trial.read(&text)? == 0 && !is_long_json {

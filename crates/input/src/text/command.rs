@@ -1,8 +1,10 @@
 //! What a prompt and its command tell about the output below them.
 
+use super::remote::Remote;
 use super::words::{after, number_after};
 
 const TOOLS: &[&str] = &[
+    "awk",
     "cat",
     "conntrack",
     "dmesg",
@@ -29,6 +31,11 @@ const TOOLS: &[&str] = &[
     "uptime",
     "watch",
 ];
+/// Words of sentences that no command has.
+const PROSE: &[&str] = &[
+    "and", "are", "here", "i", "is", "it", "look", "looks", "my", "note", "note:", "our", "see",
+    "that", "the", "these", "this", "was", "we", "were", "works",
+];
 const SEPARATORS: &[char] = &[' ', '\t', ';', '|', '&', '"', '\'', '(', ')'];
 
 #[derive(Debug, Clone, Default)]
@@ -40,12 +47,18 @@ pub struct Command {
     /// The one file that it prints.
     pub path: Option<String>,
     pub interval_s: Option<f64>,
+    pub remote: Option<Remote>,
+    /// Its output went through `awk` or `cut`.
+    pub picks_columns: bool,
+    pub text: String,
     words: Vec<String>,
 }
 
 /// The host and the command, if this line is a prompt or a bare command.
 pub fn prompt(line: &str) -> Option<(Option<&str>, Command)> {
-    let marked = line.char_indices().take(120).find_map(|(at, mark)| {
+    let has_mark =
+        line.contains('$') || line.contains('#') || line.contains('%') || !line.is_ascii();
+    let marked = line.char_indices().take(if has_mark { 120 } else { 0 }).find_map(|(at, mark)| {
         let (prefix, rest) = (&line[..at], &line[at + mark.len_utf8()..]);
         let has_user = || prefix.contains('@') && !prefix.contains(": ");
         let is_mark = matches!(mark, '$' | '#' | '❯' | '➜')
@@ -65,9 +78,24 @@ fn is_bare_command(line: &str) -> bool {
     let is_path = rest.is_empty()
         && (first.starts_with("/proc/") || first.starts_with("/sys/"))
         && !first.trim_end_matches(':').contains(':');
+    let is_remote = || {
+        ["ssh", "kubectl", "oc", "docker", "podman", "pdsh", "clush", "ansible"].contains(&first)
+            && rest.split(SEPARATORS).any(is_tool)
+    };
     is_path
+        || is_remote()
         || first == "Every" && rest.contains("s: ")
         || TOOLS.contains(&basename(first)) && !rest.starts_with([' ', ':', '='])
+}
+
+pub fn is_tool(word: &str) -> bool {
+    TOOLS.contains(&basename(word))
+}
+
+pub fn is_host_name(word: &str) -> bool {
+    word.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && word.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte))
+        && (word.bytes().any(|byte| byte.is_ascii_alphabetic()) || word.split('.').count() == 4)
 }
 
 fn basename(word: &str) -> &str {
@@ -105,7 +133,19 @@ impl Command {
             interval_s: number_after(&words, "sleep")
                 .or(watched)
                 .filter(|seconds| (0.001..1e6).contains(seconds)),
+            remote: Remote::of(&words),
+            picks_columns: words.iter().any(|word| ["awk", "gawk", "cut"].contains(word)),
+            text: text.chars().take(1000).collect(),
             words: words.into_iter().map(|word| basename(word).to_owned()).collect(),
+        }
+    }
+
+    /// A remark such as `# this is the bad one` or `ping is fine`, which ends no output.
+    pub fn is_prose(&self) -> bool {
+        let is_prose = |word: &String| PROSE.iter().any(|it| word.eq_ignore_ascii_case(it));
+        match self.is_known {
+            true => self.words.get(1).is_some_and(is_prose) && is_tool(&self.words[0]),
+            false => self.words.iter().any(is_prose) && !self.text.contains(['|', ';', '$']),
         }
     }
 

@@ -4,14 +4,17 @@
 //! readers in turn, so formats are known by content and may be mixed. The block's command only
 //! lends what the output lacks: a device, a namespace, a host.
 
+mod arrival;
 mod block;
 mod buffer_events;
 mod command;
 mod evidence;
 mod facts;
 mod formats;
+mod hosts;
 mod infer;
 mod listed;
+mod remote;
 mod samples;
 mod unwrap;
 mod words;
@@ -29,6 +32,7 @@ use self::block::{Block, Reader, Row};
 use self::command::Command;
 use self::facts::Facts;
 use self::formats::FORMATS;
+use self::hosts::Whereabouts;
 use crate::clean::{self, Line};
 
 /// Longer texts are taken to be written by machines, which wrap no lines.
@@ -64,6 +68,7 @@ pub struct TextReader {
     /// Those of this block, from its first line of data on.
     readers: Vec<Box<dyn Reader>>,
     other_hosts: Vec<Facts>,
+    whereabouts: Whereabouts,
     understood: u64,
     parsed: Parsed,
 }
@@ -74,25 +79,32 @@ impl TextReader {
         Self { block: Block { one_moment: true, ..Block::default() }, ..Self::default() }
     }
 
+    /// An empty reader that reads as this one does.
+    pub(crate) fn for_trial(&self) -> Self {
+        if self.block.one_moment { Self::of_one_moment() } else { Self::default() }
+    }
+
     /// Starts a file. `source` is the command that wrote it, or its path on the host.
     pub fn begin(&mut self, name: &str, source: &str) {
         self.block.file = name.to_owned();
         self.block.line = 0;
-        self.begin_block(Command::parse(source));
+        self.follow_label(None);
+        self.follow_prompt(None, Command::parse(source));
     }
 
     /// Reads the file's next piece, which must end at the end of a line.
     /// Returns how many lines of data have been understood so far, in all files.
     pub fn read(&mut self, text: &str) -> Result<u64, TooManyFacts> {
         let first = self.block.line;
-        let lines = clean::lines(text).map(|line| Line { number: first + line.number, ..line });
+        let mut lines =
+            if self.block.one_moment { clean::lines(text).collect() } else { arrival::lines(text) };
+        lines.iter_mut().for_each(|line| line.number += first);
         if first == 0 && text.len() <= LONGEST_REPAIRED && !self.block.one_moment {
-            unwrap::repair(lines.collect(), &self.block.command)
-                .iter()
-                .for_each(|line| self.take(line));
-        } else {
-            lines.for_each(|line| self.take(&line));
+            lines = unwrap::repair(lines, &self.block.command);
         }
+        lines.iter().for_each(|line| self.take(line));
+        // Lines of several hosts are not read in their order.
+        self.block.line = first + memchr::memchr_iter(b'\n', text.as_bytes()).count();
         let facts: usize =
             self.other_hosts.iter().chain([&self.block.facts]).map(Facts::size).sum();
         if facts > facts::MOST_FACTS { Err(TooManyFacts) } else { Ok(self.understood) }
@@ -122,13 +134,22 @@ impl TextReader {
 
     fn take(&mut self, line: &Line) {
         self.block.line = line.number;
-        if self.offer(&line.text) {
+        self.follow_label(line.host.as_ref());
+        if self.follow_loop(line.text.trim()) || self.offer(&line.text) {
             return;
         }
+        let origin = self.block.origin();
+        self.list_unread(|| {
+            (origin.into_owned(), line.text.trim().chars().take(UNREAD_CHARACTERS_KEPT).collect())
+        });
+    }
+
+    /// Counts a line or file that was not understood. `describe` gives its origin and text.
+    pub(crate) fn list_unread(&mut self, describe: impl FnOnce() -> (String, String)) {
         self.parsed.unread_count += 1;
         if self.parsed.unread.len() < UNREAD_LINES_KEPT {
-            let text = line.text.trim().chars().take(UNREAD_CHARACTERS_KEPT).collect();
-            self.parsed.unread.push(Unread { origin: self.block.origin().into_owned(), text });
+            let (origin, text) = describe();
+            self.parsed.unread.push(Unread { origin, text });
         }
     }
 
@@ -152,14 +173,17 @@ impl TextReader {
             {
                 return true;
             }
-            self.begin_block(command);
-            host.inspect(|host| self.switch_host(host));
+            if host.is_none() && command.is_prose() {
+                return false;
+            }
+            self.follow_prompt(host, command);
             return true;
         }
         self.block.skipping
             || self.read_data(text)
             || words::is_filler(text)
             || words::without_prefix(text).is_some_and(|rest| self.read_data(rest))
+            || words::without_remark(text).is_some_and(|start| self.read_data(start))
     }
 
     fn read_data(&mut self, text: &str) -> bool {
@@ -184,17 +208,5 @@ impl TextReader {
 
     fn end_table(&mut self) {
         self.readers.iter_mut().for_each(|reader| reader.end_table(&mut self.block));
-    }
-
-    fn switch_host(&mut self, name: &str) {
-        let is_it = |facts: &Facts| facts.prompt.as_deref().is_none_or(|known| known == name);
-        if !is_it(&self.block.facts) && self.other_hosts.len() < MOST_HOSTS {
-            let known = self.other_hosts.iter().position(is_it);
-            let next = known.map(|index| self.other_hosts.swap_remove(index)).unwrap_or_default();
-            self.other_hosts.push(std::mem::replace(&mut self.block.facts, next));
-            self.begin_block(self.block.command.clone());
-        }
-        self.block.facts.prompt = Some(name.to_owned());
-        self.block.facts.recording.host.name.get_or_insert_with(|| name.to_owned());
     }
 }

@@ -19,7 +19,9 @@ pub fn repair(lines: Vec<Line>, command: &Command) -> Vec<Line> {
     }
     let mut repaired = Vec::with_capacity(lines.len());
     for block in lines.chunk_by(|before, line| {
-        !(before.text.is_empty() || command::prompt(line.text.trim()).is_some())
+        !(before.text.is_empty()
+            || before.host != line.host && line.host.is_some()
+            || command::prompt(line.text.trim()).is_some())
     }) {
         let unread = unread_lines(block, command);
         if !unread.contains(&true) {

@@ -58,6 +58,9 @@ pub fn is_filler(text: &str) -> bool {
 
 /// The line without what grep, a list or a logger put before it: `12:`, `- `, `[10:00:01]`.
 pub fn without_prefix(text: &str) -> Option<&str> {
+    if text.starts_with("/proc/net/") {
+        return Some(text.split_once(':')?.1.trim());
+    }
     let numbered = text.trim_start_matches(|c: char| c.is_ascii_digit());
     let (first, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     let is_time = first.matches(':').count() >= 2
@@ -68,4 +71,10 @@ pub fn without_prefix(text: &str) -> Option<&str> {
         _ => return None,
     };
     Some(rest.trim())
+}
+
+/// The line without what a writer added at its end: `# rising`, `(was 0)`.
+pub fn without_remark(text: &str) -> Option<&str> {
+    let at = [" # ", " // ", " -- ", " ("].iter().filter_map(|mark| text.find(mark)).min()?;
+    Some(text[..at].trim_end()).filter(|start| start.ends_with(|c: char| c.is_ascii_digit()))
 }

@@ -43,6 +43,14 @@ impl Reader for Ethtool {
         if self.heading(block, row).is_some() {
             return Some(());
         }
+        // `column` puts several counters on a line.
+        let is_counter = |pair: &[&str]| matches!(pair, [name, value] if name.ends_with(':') && name.contains('_') && integer(value).is_some());
+        if row.words.len() > 2 && row.words.chunks(2).all(is_counter) {
+            let mut pairs = row.words.chunks(2);
+            return pairs.try_for_each(|it| {
+                self.counter(block, it[0].trim_end_matches(':'), integer(it[1])?)
+            });
+        }
         let section = self.section;
         let Some((name, value)) =
             row.text.rsplit_once(": ").or(row.text.rsplit_once(':')).or(row.text.rsplit_once('='))

@@ -62,12 +62,12 @@ pub struct IpLink {
 
 impl Reader for IpLink {
     fn read(&mut self, block: &mut Block, row: &Row) -> Option<()> {
-        let columns = std::mem::take(&mut self.columns);
         let values =
             || row.words.iter().map(|word| scaled(word, 1000.0)).collect::<Option<Vec<u64>>>();
-        if row.words.len() == columns.len()
+        if row.words.len() == self.columns.len()
             && let Some(values) = values()
         {
+            let columns = std::mem::take(&mut self.columns);
             let format =
                 if block.command.runs("-s") > 1 { Format::Detailed } else { Format::Plain };
             if !self.in_virtual_function {
@@ -90,6 +90,7 @@ impl Reader for IpLink {
             [_, _, flags, ..] | [_, flags, ..]
                 if flags.starts_with('<') && flags.ends_with('>') =>
             {
+                self.columns.clear();
                 self.heading(block, row, flags)?
             }
             [link, ..] if link.starts_with("link/") => {

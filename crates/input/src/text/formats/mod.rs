@@ -13,6 +13,7 @@ mod load_tests;
 mod mtr;
 mod nft;
 mod openflow;
+mod picked_columns;
 mod ping;
 mod proc_tables;
 mod protocols;
@@ -30,6 +31,7 @@ use super::block::Reader;
 /// Makes the readers of one block. Those that accept the least come first.
 pub const FORMATS: &[fn() -> Box<dyn Reader>] = &[
     || Box::new(json::Json::default()),
+    || Box::new(picked_columns::PickedColumns::default()),
     || Box::new(trace_events::TraceEvents::default()),
     || Box::new(pwru::read),
     || Box::new(firewall_log::read),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use dropsleuth_core::model::Counters;
+use dropsleuth_core::model::{Counters, SoftnetCpu, step};
 use dropsleuth_core::parse::procfs::{self, StatTable};
 
 use crate::text::block::{Block, Reader, Row};
@@ -23,6 +23,10 @@ const MOST_CPUS: usize = 8192;
 #[derive(Default)]
 pub struct Tables {
     softnet_row: u32,
+    /// The first CPU's row of softnet_stat.
+    softnet_first: Counters,
+    /// Something else has come since the last row, so another sample may begin.
+    is_interrupted: bool,
     /// A file of /proc/net/stat so far, and the line that it began on.
     stat_table: Option<(Vec<String>, usize)>,
     /// `conntrack -S` so far: the last CPU, the sums, and the line that it began on.
@@ -39,10 +43,14 @@ impl Reader for Tables {
         }
         let is_hex =
             row.words[0].len() >= 8 && row.words[0].bytes().all(|byte| byte.is_ascii_hexdigit());
-        let softnet_row = self.softnet_row;
-        self.end_table(block);
-        if is_hex && let Some(cpu) = procfs::softnet_line(row.text, softnet_row, "") {
-            self.softnet_row = softnet_row + 1;
+        let is_remark = row.words.len() > 2
+            && !row.text.contains(['/', '_'])
+            && !row.text.contains(|c: char| c.is_ascii_digit());
+        let was_interrupted = std::mem::replace(&mut self.is_interrupted, true);
+        if !is_remark {
+            self.end_table(block);
+        }
+        if is_hex && let Some(cpu) = self.softnet_cpu(row, was_interrupted) {
             count_all(block, Format::Procfs, Owner::Softnet(cpu.cpu), &cpu.stats);
         } else if StatTable::from_header(row.text).is_some() && row.words.len() > 8 {
             self.stat_table = Some((vec![row.text.to_owned()], block.line));
@@ -53,7 +61,7 @@ impl Reader for Tables {
             count_all(block, Format::Procfs, Owner::Link(device), &stats);
         } else if starts_with_any(row.text, IGNORED_FILES) {
             block.skipping = true;
-        } else if !starts_with_any(row.text, &["Inter-|", "face |bytes"]) {
+        } else if !(row.text.starts_with("Inter-|") || row.words.starts_with(&["face", "|bytes"])) {
             return sockstat(block, row)
                 .or_else(|| self.datapath(block, row))
                 .or_else(|| self.interrupts(block, row));
@@ -62,7 +70,7 @@ impl Reader for Tables {
     }
 
     fn end_table(&mut self, block: &mut Block) {
-        self.softnet_row = 0;
+        self.is_interrupted = true;
         let line = block.line;
         if let Some((_, sums, first_line)) = self.conntrack.take() {
             block.line = first_line;
@@ -92,6 +100,25 @@ impl Reader for Tables {
 }
 
 impl Tables {
+    /// Older kernels do not number the rows. After a break, the table begins anew only with one
+    /// that could be a later reading of its first.
+    fn softnet_cpu(&mut self, row: &Row, was_interrupted: bool) -> Option<SoftnetCpu> {
+        let stats = procfs::softnet_line(row.text, 0, "")?.stats;
+        let is_later = |name| {
+            let pair = self.softnet_first.get(name).zip(stats.get(name));
+            pair.is_none_or(|(before, after)| after >= before || step(before, after) > after)
+        };
+        let processed = |stats: &Counters| stats.get("processed").unwrap_or(0);
+        let begins = was_interrupted
+            && ["processed", "dropped", "time_squeeze"].into_iter().all(is_later)
+            && processed(&stats) / 100 <= processed(&self.softnet_first).max(1000);
+        if begins || self.softnet_row == 0 {
+            (self.softnet_row, self.softnet_first) = (0, stats);
+        }
+        (self.softnet_row, self.is_interrupted) = (self.softnet_row + 1, false);
+        procfs::softnet_line(row.text, self.softnet_row - 1, "")
+    }
+
     fn stat_row(&mut self, row: &Row) -> Option<()> {
         let (lines, _) = self.stat_table.as_mut()?;
         only_if(lines.len() <= MOST_CPUS && StatTable::from_header(&lines[0])?.add_row(row.text))?;
