@@ -107,7 +107,7 @@ fn strip_output(lines: &mut [Line], names_hosts: bool) -> bool {
             (Some(tag), _) => tag.message.len(),
             (None, Kind::Uptime) => continue,
             (None, Kind::Logger) if LEVELS.contains(&first_word(first_word(rest).1).0) => continue,
-            (None, Kind::Shared) if is_the_tools_own => continue,
+            (None, Kind::Shared) if is_the_tools_own || is_packet(rest) => continue,
             (None, Kind::Integer) if !is_all_stamped => continue,
             (None, _) => rest.len(),
         };
@@ -118,6 +118,14 @@ fn strip_output(lines: &mut [Line], names_hosts: bool) -> bool {
         keep_end(line, length);
     }
     has_stripped
+}
+
+/// tcpdump's lines can be read without their time, but it tells a retry from a copy.
+fn is_packet(rest: &str) -> bool {
+    let is_protocol = |word| matches!(word, "IP" | "IP6" | "ethertype");
+    rest.split_whitespace().take(8).any(is_protocol)
+        && (rest.contains(" > ") || rest.contains("proto ") || rest.contains("next-header "))
+        && stamp(rest).is_none()
 }
 
 impl Tag<'_> {
