@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
-use dropsleuth_core::model::{CpuSet, Machine, Process, Role, Task, Thread};
+use dropsleuth_core::model::{CpuSet, Machine, Role, Task, Thread};
 use rustix::thread::{self, Pid};
 
 use super::{Gains, files, quotas, ticks_to_us, vms};
