@@ -39,9 +39,11 @@ pub fn strip(lines: &mut [Line]) -> bool {
         return false;
     }
     let names_hosts = names_hosts(lines);
-    outputs(lines, |line| stamp(&line.text).is_some())
-        .filter(|output| names_hosts || may_change(output))
-        .fold(false, |has_stripped, output| strip_output(output, names_hosts) || has_stripped)
+    let mut has_stripped = false;
+    for output in outputs(lines, |line| stamp(&line.text).is_some()) {
+        has_stripped |= (names_hosts || may_change(output)) && strip_output(output, names_hosts);
+    }
+    has_stripped
 }
 
 /// One pass tells that most text has no stamps, or only those of one kernel.
