@@ -118,6 +118,10 @@ rows! {
         let zeros = bomb(&tar_header(EntryType::Regular, 4 << 30), b"\0", 4096);
         refused("analyze FILE", Bytes(zeros), "200 times its size");
     }
+    held_zip: "A zip in a pipe, folder or archive" {
+        let zip = bomb(b"PK\x03\x04", b"\0", 257);
+        refused("analyze FILE", Bytes(zip), "has a limit of 256 MiB; give it as a file");
+    }
     layers: "Layers of packing" {
         let nested = (0..6).fold(b"rx_missed_errors: 1\n".to_vec(), |inner, _| packed(&inner));
         refused("analyze FILE", Bytes(nested), "4 layers deep");
