@@ -1,7 +1,7 @@
 //! There was no route for a packet.
 
 use super::prelude::*;
-use crate::model::{Content, DropSite, ETHERTYPE_IPV6};
+use crate::model::{Content, DropSite, ETHERTYPE_IPV6, device_sysctl};
 
 rule! {
     NO_ROUTE = "no-route",
@@ -88,9 +88,7 @@ fn check<'a>(view: &'a View<'a>, ledger: &mut Ledger<'a>) {
 
 fn turn_on_forwarding(view: &View, spot: Spot, is_ipv6: bool, finding: &mut Finding) {
     // IPv4 goes by the setting of the device that the packet came in by.
-    let of_device = view
-        .device_name(spot)
-        .map(|name| format!("net.ipv4.conf.{}.forwarding", name.replace('.', "/")));
+    let of_device = view.device_name(spot).map(|name| device_sysctl(name, "forwarding"));
     let settings = match is_ipv6 {
         true => vec!["net.ipv6.conf.all.forwarding".to_owned()],
         false => ["net.ipv4.ip_forward".to_owned()].into_iter().chain(of_device).collect(),

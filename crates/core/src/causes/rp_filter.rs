@@ -1,6 +1,7 @@
 //! The reverse-path filter refused a packet.
 
 use super::prelude::*;
+use crate::model::device_sysctl;
 
 rule! {
     RP_FILTER = "rp-filter",
@@ -89,8 +90,7 @@ fn loosen(
     has_route_back: Option<bool>,
     finding: &mut Finding,
 ) {
-    // sysctl writes a dot in a device's name as a slash.
-    let setting = |name: &str| format!("net.ipv4.conf.{}.rp_filter", name.replace('.', "/"));
+    let setting = |name: &str| device_sysctl(name, "rp_filter");
     let value = |name: &String| view.sysctl_number(spot, name);
     let assign = |names: &[String], value| {
         let values = names.iter().map(|name| (name.clone(), Value::Number(value)));

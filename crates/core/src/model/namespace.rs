@@ -59,3 +59,8 @@ pub struct Neighbour {
     pub address: IpAddr,
     pub ifindex: u32,
 }
+
+/// A device's own IPv4 setting as sysctl spells it: a dot in the device's name becomes a slash.
+pub fn device_sysctl(device: &str, setting: &str) -> String {
+    ["net.ipv4.conf.", &device.replace('.', "/"), ".", setting].concat()
+}

@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use dropsleuth_core::model::{Device, Namespace, Neighbour, NetnsId, Settings, Socket, SocketKind};
+use dropsleuth_core::model::{
+    Device, Namespace, Neighbour, NetnsId, Settings, Socket, SocketKind, device_sysctl,
+};
 use dropsleuth_core::parse::procfs;
 
 use super::containers::Container;
@@ -245,7 +247,7 @@ fn device_sysctls(links: &[Link]) -> Settings {
     let settings = links.iter().flat_map(|link| {
         let values = [("forwarding", link.forwarding), ("rp_filter", link.rp_filter)];
         values.into_iter().filter_map(|(setting, value)| {
-            Some((sysctls::of_device(&link.device.name, setting).into(), value?.to_string()))
+            Some((device_sysctl(&link.device.name, setting).into(), value?.to_string()))
         })
     });
     settings.collect()

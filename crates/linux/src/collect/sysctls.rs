@@ -60,8 +60,3 @@ pub fn value(name: &str) -> Option<String> {
     let text = files::read(format!("/proc/sys/{}", name.replace('.', "/"))).ok()?;
     Some(text.split_ascii_whitespace().collect::<Vec<_>>().join(" "))
 }
-
-/// The name as sysctl spells it: a dot in the device's name becomes a slash.
-pub fn of_device(device: &str, setting: &str) -> String {
-    ["net.ipv4.conf.", &device.replace('.', "/"), ".", setting].concat()
-}
